@@ -1,0 +1,1 @@
+"""Reading, synthesizing and quantizing GGUF models."""

@@ -1,0 +1,128 @@
+"""Check that a path holds a whole GGUF model, and list what is in it."""
+
+import mmap
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from gguf import Keys
+
+from ggml_flashrt.errors import UserError
+from ggml_flashrt.models.metadata import Cursor, Metadata, alignment, decode_scalar, integer
+from ggml_flashrt.models.tensors import TYPE_IDS, Tensor
+
+_TYPE_NAMES = {number: name for name, number in TYPE_IDS.items()}
+_SHARD_SUFFIX = re.compile(r"-\d{5}-of-\d{5}\.gguf$")
+_FETCH_AGAIN = "download or write it again"
+
+
+@dataclass(frozen=True)
+class StoredTensor(Tensor):
+    file: Path
+    offset: int  # from the start of the file
+
+
+@dataclass(frozen=True)
+class Model:
+    architecture: str
+    tensors: tuple[StoredTensor, ...]
+    metadata: Metadata
+    files: tuple[Path, ...]  # one for each shard
+
+    @property
+    def file_bytes(self) -> int:
+        return sum(file.stat().st_size for file in self.files)
+
+
+def check_model(path: Path) -> Model:
+    """Read the headers of a GGUF file and of its other shards. Raise UserError unless the model is all there."""
+    try:
+        metadata, tensors = _read_file(path)
+        files = _shard_files(path, metadata)
+        for shard in files[1:]:
+            tensors += _read_file(shard)[1]
+        if Keys.General.ARCHITECTURE not in metadata or not tensors:
+            raise UserError(f"{path} holds no model, as it lacks tensors or an architecture; give a model's GGUF file.")
+        return Model(str(decode_scalar(metadata[Keys.General.ARCHITECTURE])), tuple(tensors), metadata, files)
+    except ValueError as error:
+        raise UserError(f"{path} has a damaged GGUF header ({error}); {_FETCH_AGAIN}.") from error
+
+
+def _shard_files(path: Path, metadata: Metadata) -> tuple[Path, ...]:
+    count = integer(metadata, Keys.Split.LLM_KV_SPLIT_COUNT, 1)
+    if count <= 1:
+        return (path,)
+    stem = _SHARD_SUFFIX.sub("", path.name)
+    files = tuple(path.with_name(f"{stem}-{number:05}-of-{count:05}.gguf") for number in range(1, count + 1))
+    if stem == path.name:
+        raise UserError(f"{path} is one of {count} shards; restore their names, such as NAME-00001-of-{count:05}.gguf.")
+    if path != files[0]:
+        raise UserError(f"{path} is not the first of its {count} shards; give {files[0]}.")
+    for file in files:
+        if not file.exists():
+            raise UserError(f"shard {file} is missing; put all {count} shards in one folder.")
+    return files
+
+
+def _read_file(path: Path) -> tuple[Metadata, list[StoredTensor]]:
+    try:
+        _require_gguf(path)
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            metadata, tensors = _read_header(path, Cursor(data))
+            size = len(data)
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}; give the path of a GGUF file.") from error
+    except EOFError:
+        raise UserError(f"{path} is cut off inside its header; {_FETCH_AGAIN}.") from None
+    needed = max((tensor.offset + tensor.nbytes for tensor in tensors), default=0)
+    if size < needed:
+        raise UserError(f"{path} is cut off: it has {size:,} of {needed:,} bytes; {_FETCH_AGAIN}.")
+    return metadata, tensors
+
+
+def _require_gguf(path: Path) -> None:
+    convert = "convert it with `ggml-flashrt quantize {} OUT.gguf`."
+    if path.is_dir():
+        if any(path.glob("*.safetensors")):
+            raise UserError(f"{path} is a folder of safetensors, not a GGUF file; {convert.format(path)}")
+        raise UserError(f"{path} is a folder; give the path of a GGUF file.")
+    if path.exists() and not path.is_file():
+        raise UserError(f"{path} is not a regular file; give the path of a GGUF file.")
+    with path.open("rb") as file:
+        start = file.read(64)
+    if start.startswith(b"GGUF"):
+        return
+    if not start:
+        raise UserError(f"{path} is empty; {_FETCH_AGAIN}.")
+    if start.startswith(b"version https://git-lfs"):
+        raise UserError(f"{path} is a Git LFS pointer, not the model; run `git lfs pull` in its repository.")
+    if start[8:10] == b'{"' or path.suffix == ".safetensors":
+        raise UserError(f"{path} is a safetensors file, not a GGUF file; {convert.format(path.parent)}")
+    raise UserError(f"{path} is not a GGUF file; give a model in GGUF format.")
+
+
+def _read_header(path: Path, cursor: Cursor) -> tuple[Metadata, list[StoredTensor]]:
+    _magic, version, tensor_count, key_count = cursor.numbers("IIQQ")
+    if version not in (2, 3):
+        raise UserError(f"{path} is not little-endian GGUF of version 2 or 3; convert the model again.")
+    metadata: Metadata = {}
+    for _ in range(key_count):
+        key = cursor.string()
+        if not key:  # also ends the scan of a file that was preallocated with zeros
+            raise ValueError("an empty key")
+        metadata[key] = cursor.encoded_value()
+    entries = [_read_tensor_entry(path, cursor) for _ in range(tensor_count)]
+    data_start = cursor.position + -cursor.position % alignment(metadata)
+    return metadata, [StoredTensor(name, kind, shape, path, data_start + at) for name, kind, shape, at in entries]
+
+
+def _read_tensor_entry(path: Path, cursor: Cursor) -> tuple[str, str, tuple[int, ...], int]:
+    name = cursor.string()
+    (rank,) = cursor.numbers("I")
+    if not name or rank > 4:
+        raise ValueError(f"tensor {name!r} with {rank} dimensions")
+    shape = cursor.numbers(f"{rank}Q") or (1,)
+    type_id, offset = cursor.numbers("IQ")
+    if type_id not in _TYPE_NAMES:
+        raise UserError(f"{path} stores {name} in type {type_id}, unknown to this llama.cpp; use another quantization.")
+    return name, _TYPE_NAMES[type_id], shape, offset

@@ -1,0 +1,47 @@
+"""Write a GGUF with a real model's shapes and random weights."""
+
+from pathlib import Path
+
+from gguf import GGML_QUANT_VERSION, Keys, LlamaFileType
+
+from ggml_flashrt.errors import UserError
+from ggml_flashrt.models.hyperparameters import hyperparameters
+from ggml_flashrt.models.layout import model_tensors, model_weights
+from ggml_flashrt.models.metadata import encode, full_precision_activations
+from ggml_flashrt.models.presets import Preset
+from ggml_flashrt.models.random_weights import RandomWeights
+from ggml_flashrt.models.tensors import BLOCK_SIZES
+from ggml_flashrt.models.vocabulary import MIN_VOCAB, vocabulary
+from ggml_flashrt.models.writer import write_gguf
+
+
+def synthesize(preset: Preset, out: Path) -> None:
+    """Write `preset` to `out`. The same preset gives the same bytes."""
+    _require_loadable(preset)
+    tensors = list(model_tensors(preset))
+    metadata = {
+        Keys.General.ARCHITECTURE: encode(preset.family),
+        Keys.General.NAME: encode(f"{preset.family} with random weights"),
+        Keys.General.FILE_TYPE: encode(LlamaFileType.MOSTLY_NVFP4.value),
+        Keys.General.QUANTIZATION_VERSION: encode(GGML_QUANT_VERSION),
+        **full_precision_activations([tensor.name for tensor in tensors if tensor.type == "NVFP4"]),
+        **hyperparameters(preset),
+        **vocabulary(preset.vocab),
+    }
+    source = RandomWeights(preset)
+    write_gguf(out, metadata, tensors, (chunk for weight in model_weights(preset) for chunk in source.chunks(weight)))
+
+
+def _require_loadable(preset: Preset) -> None:
+    if preset.vocab < MIN_VOCAB:
+        raise UserError(f"{preset.vocab} tokens cannot cover all text; use a vocabulary of at least {MIN_VOCAB}.")
+    if preset.experts_used > preset.experts:
+        raise UserError(f"a token cannot use {preset.experts_used} of {preset.experts} experts; lower experts_used.")
+    if preset.tied_head and preset.family == "flint":
+        raise UserError("llama.cpp loads no flint model with a tied head; use another family.")
+    if preset.router_bias and preset.family != "flint":
+        raise UserError(f"llama.cpp loads no router bias for {preset.family}; use flint.")
+    for weight in model_weights(preset):
+        if not weight.has_whole_blocks:
+            block = BLOCK_SIZES[weight.type][0]
+            raise UserError(f"{weight.name} would have rows of {weight.shape[0]}; use a multiple of {block}.")
