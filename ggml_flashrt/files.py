@@ -23,13 +23,17 @@ def atomic_output(path: Path) -> Iterator[Path]:
             raise UserError(f"{path} is not a regular file; give the name of a file to write.")
         temporary.touch()
     except OSError as error:
-        raise UserError(f"cannot write {path}: {error.strerror}; choose a folder that exists and is writable.") from error
+        raise UserError(
+            f"cannot write {path}: {error.strerror}; choose a folder that exists and is writable."
+        ) from error
     try:
         yield temporary
         temporary.replace(path)
     except OSError as error:
         if error.errno in DISK_FULL:
-            raise UserError(f"no room to write {path}: {error.strerror}; free some space or use another disk.") from error
+            raise UserError(
+                f"no room to write {path}: {error.strerror}; free some space or use another disk."
+            ) from error
         raise
     finally:
         temporary.unlink(missing_ok=True)

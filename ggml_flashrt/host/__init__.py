@@ -1,0 +1,1 @@
+"""The llama.cpp host: fetching, patching, building, packing and loading it."""

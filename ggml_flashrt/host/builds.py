@@ -1,0 +1,77 @@
+"""A finished pair of builds."""
+
+import os
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from ggml_flashrt.errors import UserError
+from ggml_flashrt.host.tools import run_quietly
+
+PROGRAMS = (
+    "llama-server",
+    "llama-bench",
+    "llama-batched-bench",
+    "llama-perplexity",
+    "llama-imatrix",
+    "test-backend-ops",
+)
+PROBE_LIBRARY = "libflashrt-probe.so"
+DEVICE_LINE = re.compile(r"^\s*(CUDA\d+): (.+) \(\d+ MiB, (\d+) MiB free\)$", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Device:
+    backend: str  # ggml's name for it, such as CUDA0
+    name: str
+    free_bytes: int
+
+
+@dataclass(frozen=True)
+class Builds:
+    """A folder that holds `stock/` and `flashrt/`, each with the host's programs and libraries."""
+
+    root: Path
+
+    @property
+    def stock(self) -> Path:
+        return self.root / "stock"
+
+    @property
+    def flashrt(self) -> Path:
+        return self.root / "flashrt"
+
+    @property
+    def probe(self) -> Path:
+        return self.flashrt / PROBE_LIBRARY
+
+    @property
+    def python(self) -> Path:
+        """Python packages that travel with prebuilt builds."""
+        return self.root / "python"
+
+    @cached_property
+    def devices(self) -> list[Device]:
+        """The GPUs that these builds can use: none for CPU builds, whatever the machine has."""
+        listing = run_quietly(
+            [self.stock / "llama-bench", "--list-devices"],
+            f"the builds in {self.root} do not start",
+            "CUDA builds need NVIDIA's driver and the CUDA libraries on the library path",
+            os.environ | library_path(self.stock),
+        )
+        return [Device(backend, name, int(free) << 20) for backend, name, free in DEVICE_LINE.findall(listing)]
+
+    @property
+    def free_device_bytes(self) -> int:
+        return sum(device.free_bytes for device in self.devices)
+
+    def require_gpu(self, job: str) -> Device:
+        if not self.devices:
+            raise UserError(f"{job} did not run: no window can run without a GPU; use a CUDA build on an NVIDIA GPU.")
+        return self.devices[0]
+
+
+def library_path(build: Path) -> dict[str, str]:
+    """The setting that keeps another llama.cpp on the user's library path from standing in for `build`'s own."""
+    return {"LD_LIBRARY_PATH": os.pathsep.join(filter(None, [str(build), os.environ.get("LD_LIBRARY_PATH")]))}

@@ -1,0 +1,44 @@
+"""The machine's GPUs, as the NVIDIA driver describes them. This needs no build."""
+
+import ctypes
+from dataclasses import dataclass
+
+# CUdevice_attribute
+MEMORY_CLOCK_KHZ = 36
+MEMORY_BUS_BITS = 37
+CAPABILITY_MAJOR = 75
+CAPABILITY_MINOR = 76
+
+
+@dataclass(frozen=True)
+class Gpu:
+    arch: str  # "90" for sm_90
+    peak_bandwidth: float  # bytes a second
+
+
+def installed_gpus(library: str = "libcuda.so.1") -> list[Gpu]:
+    """The GPUs that CUDA programs see here; none where there is no working driver."""
+    try:
+        driver = ctypes.CDLL(library)
+    except OSError:
+        return []
+    count = ctypes.c_int()
+    if driver.cuInit(0) != 0 or driver.cuDeviceGetCount(ctypes.byref(count)) != 0:
+        return []
+    return [_describe(driver, ordinal) for ordinal in range(count.value)]
+
+
+def _describe(driver: ctypes.CDLL, ordinal: int) -> Gpu:
+    device = ctypes.c_int()
+    driver.cuDeviceGet(ctypes.byref(device), ordinal)
+
+    def attribute(key: int) -> int:
+        value = ctypes.c_int()
+        driver.cuDeviceGetAttribute(ctypes.byref(value), key, device)
+        return value.value
+
+    transfers_a_second = 2 * 1000 * attribute(MEMORY_CLOCK_KHZ)  # double data rate
+    return Gpu(
+        arch=f"{attribute(CAPABILITY_MAJOR)}{attribute(CAPABILITY_MINOR)}",
+        peak_bandwidth=transfers_a_second * attribute(MEMORY_BUS_BITS) / 8,
+    )
