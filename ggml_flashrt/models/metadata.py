@@ -8,7 +8,9 @@ import struct
 from collections.abc import Sequence
 from mmap import mmap
 
-from gguf import GGUF_DEFAULT_ALIGNMENT, GGUFValueType, Keys
+from gguf import GGML_QUANT_VERSION, GGUF_DEFAULT_ALIGNMENT, GGUFValueType, Keys, LlamaFileType
+
+from ggml_flashrt.models.tensors import Tensor
 
 Metadata = dict[str, bytes]  # key -> type tag and value
 Scalar = bool | int | float | str
@@ -108,9 +110,13 @@ def alignment(metadata: Metadata) -> int:
     return boundary
 
 
-def full_precision_activations(weights: Sequence[str]) -> Metadata:
-    """Mark NVFP4 weights as not calibrated for 4-bit activations, which the host would use on Blackwell."""
+def nvfp4_keys(tensors: Sequence[Tensor]) -> Metadata:
+    """The keys that describe a file of NVFP4 weights."""
+    weights = [tensor.name for tensor in tensors if tensor.type == "NVFP4"]
     return {
+        Keys.General.FILE_TYPE: encode(LlamaFileType.MOSTLY_NVFP4.value),
+        Keys.General.QUANTIZATION_VERSION: encode(GGML_QUANT_VERSION),
+        # Nothing calibrated these weights for the 4-bit activations that the host would use on Blackwell.
         "general.tensor_extra.name": encode(weights),
         "general.tensor_extra.prec_a4": encode([False] * len(weights)),
     }

@@ -9,17 +9,22 @@ MAGNITUDES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)  # by code; bit 
 SCALES = (2 * NVFP4.ue4m3_to_fp32(np.arange(0x7F, dtype=np.uint8))).astype(np.float32)  # by byte; 0x7F is NaN
 
 
-def _nearest(table: np.ndarray, values: np.ndarray) -> np.ndarray:
-    return np.searchsorted((table[:-1] + table[1:]) / 2, values).astype(np.uint8)
+def _midpoints(table: np.ndarray) -> np.ndarray:
+    return (table[:-1] + table[1:]) / 2
 
 
 def nearest_scale(values: np.ndarray) -> np.ndarray:
     """The UE4M3 bytes nearest to `values`. gguf's and ggml's encoders turn everything from 248 up into 448."""
-    return _nearest(SCALES, values)
+    return np.searchsorted(_midpoints(SCALES), values).astype(np.uint8)
 
 
 def nearest_code(values: np.ndarray) -> np.ndarray:
-    return _nearest(MAGNITUDES, np.abs(values)) | (values < 0).astype(np.uint8) << 3
+    """The E2M1 codes nearest to `values`. Seven comparisons are several times faster than a search."""
+    magnitudes = np.abs(values)
+    codes = (values < 0) * np.uint8(8)
+    for midpoint in _midpoints(MAGNITUDES):
+        codes += magnitudes > midpoint
+    return codes
 
 
 def pack(scales: np.ndarray, codes: np.ndarray) -> np.ndarray:

@@ -2,12 +2,13 @@
 
 from pathlib import Path
 
-from gguf import GGML_QUANT_VERSION, Keys, LlamaFileType
+from gguf import Keys
 
 from ggml_flashrt.errors import UserError
+from ggml_flashrt.files import atomic_output
 from ggml_flashrt.models.hyperparameters import hyperparameters
 from ggml_flashrt.models.layout import model_tensors, model_weights
-from ggml_flashrt.models.metadata import encode, full_precision_activations
+from ggml_flashrt.models.metadata import encode, nvfp4_keys
 from ggml_flashrt.models.presets import Preset
 from ggml_flashrt.models.random_weights import RandomWeights
 from ggml_flashrt.models.tensors import BLOCK_SIZES
@@ -22,14 +23,14 @@ def synthesize(preset: Preset, out: Path) -> None:
     metadata = {
         Keys.General.ARCHITECTURE: encode(preset.family),
         Keys.General.NAME: encode(f"{preset.family} with random weights"),
-        Keys.General.FILE_TYPE: encode(LlamaFileType.MOSTLY_NVFP4.value),
-        Keys.General.QUANTIZATION_VERSION: encode(GGML_QUANT_VERSION),
-        **full_precision_activations([tensor.name for tensor in tensors if tensor.type == "NVFP4"]),
+        **nvfp4_keys(tensors),
         **hyperparameters(preset),
         **vocabulary(preset.vocab),
     }
     source = RandomWeights(preset)
-    write_gguf(out, metadata, tensors, (chunk for weight in model_weights(preset) for chunk in source.chunks(weight)))
+    chunks = (chunk for weight in model_weights(preset) for chunk in source.chunks(weight))
+    with atomic_output(out) as temporary:
+        write_gguf(temporary, metadata, tensors, chunks)
 
 
 def _require_loadable(preset: Preset) -> None:

@@ -9,6 +9,8 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 BLOCK_SIZES = {kind.name: sizes for kind, sizes in GGML_QUANT_SIZES.items()} | {"Q2_0": (64, 18), "F8_E4M3": (1, 1)}
 TYPE_IDS = {kind.name: kind.value for kind in GGMLQuantizationType} | {"Q2_0": 42, "F8_E4M3": 43}
 
+FLOAT_TYPES = ("F32", "F16", "BF16")
+
 EMBEDDING = "token_embd.weight"
 HEAD = "output.weight"
 

@@ -3,6 +3,7 @@
 `gguf.GGUFWriter` needs each tensor whole in memory, and cannot copy metadata byte for byte.
 """
 
+import errno
 import shutil
 import struct
 from collections.abc import Iterable, Sequence
@@ -12,30 +13,27 @@ import numpy as np
 from gguf import GGUF_MAGIC, GGUF_VERSION
 from tqdm import tqdm
 
-from ggml_flashrt.errors import UserError
-from ggml_flashrt.files import atomic_output
 from ggml_flashrt.models.metadata import Metadata, alignment, encode_string
 from ggml_flashrt.models.tensors import TYPE_IDS, Tensor
 
 
-def write_gguf(out: Path, metadata: Metadata, tensors: Sequence[Tensor], chunks: Iterable[np.ndarray]) -> None:
-    """Write `out` whole or not at all. `chunks` holds the tensors' data in order; no chunk spans two tensors."""
+def write_gguf(path: Path, metadata: Metadata, tensors: Sequence[Tensor], chunks: Iterable[np.ndarray]) -> None:
+    """Write a GGUF file. `chunks` holds the tensors' data in order, and no chunk spans two tensors."""
     boundary = alignment(metadata)
     header = _header(metadata, tensors, boundary)
     total = sum(tensor.nbytes for tensor in tensors)
+    require_room(path.parent, len(header) + total)
     remaining = iter(chunks)
-    with atomic_output(out) as temporary, temporary.open("wb") as file:
-        _require_room(out, len(header) + total)
+    with path.open("wb") as file, byte_progress("Writing", total) as bar:
         file.write(header + bytes(-len(header) % boundary))
-        with tqdm(desc=f"writing {out.name}", total=total, unit="B", unit_scale=True, delay=2, mininterval=1) as bar:
-            for tensor in tensors:
-                written = 0
-                while written < tensor.nbytes:
-                    chunk = np.ascontiguousarray(next(remaining))
-                    written += file.write(chunk.data)
-                    bar.update(chunk.nbytes)
-                assert written == tensor.nbytes, f"{tensor.name} got {written} bytes, not {tensor.nbytes}"
-                file.write(bytes(-written % boundary))
+        for tensor in tensors:
+            written = 0
+            while written < tensor.nbytes:
+                chunk = np.ascontiguousarray(next(remaining))
+                written += file.write(chunk.data)
+                bar.update(chunk.nbytes)
+            assert written == tensor.nbytes, f"{tensor.name} got {written} bytes, not {tensor.nbytes}"
+            file.write(bytes(-written % boundary))
 
 
 def _header(metadata: Metadata, tensors: Sequence[Tensor], boundary: int) -> bytes:
@@ -50,10 +48,13 @@ def _header(metadata: Metadata, tensors: Sequence[Tensor], boundary: int) -> byt
     return b"".join(parts)
 
 
-def _require_room(out: Path, needed: int) -> None:
-    free = shutil.disk_usage(out.parent).free
+def byte_progress(label: str, total: int) -> tqdm:
+    """A progress bar that appears only once the work has taken two seconds."""
+    return tqdm(desc=label, total=total, unit="B", unit_scale=True, delay=2, mininterval=1, leave=False)
+
+
+def require_room(folder: Path, needed: int) -> None:
+    """Fail before the work, as a full disk would fail during it."""
+    free = shutil.disk_usage(folder).free
     if free < needed:
-        raise UserError(
-            f"no room to write {out}: it needs {needed / 1e6:,.0f} MB and {free / 1e6:,.0f} MB are free; "
-            "free some space or use another disk."
-        )
+        raise OSError(errno.ENOSPC, f"it needs {needed / 1e6:,.0f} MB and {free / 1e6:,.0f} MB are free")
