@@ -51,6 +51,10 @@ class Builds:
         """Python packages that travel with prebuilt builds."""
         return self.root / "python"
 
+    @property
+    def has_cuda(self) -> bool:
+        return (self.stock / "libggml-cuda.so").exists()
+
     @cached_property
     def devices(self) -> list[Device]:
         """The GPUs that these builds can use: none for CPU builds, whatever the machine has."""

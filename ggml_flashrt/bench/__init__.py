@@ -1,0 +1,1 @@
+"""Throughput of stock against FlashRT."""

@@ -1,0 +1,77 @@
+"""What to measure: runs of the host's benchmark programs, and how to read their output."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ggml_flashrt.errors import UserError
+
+COMMON_ARGUMENTS = ("-ngl", "99", "-fa", "on", "-t", "8")
+UBATCH = 512
+
+
+@dataclass(frozen=True)
+class Point:
+    """One row of one table, and the work in one of its steps."""
+
+    table: str
+    axis: str
+    value: int
+    tokens: int  # tokens that share one pass over the weights
+    sequences: int
+    depth: int  # mean tokens in each sequence's cache
+
+
+Record = dict[str, Any]  # one line of a program's JSONL output
+
+
+@dataclass(frozen=True)
+class Sweep:
+    program: str
+    arguments: tuple[str, ...]
+    records: int  # how many the program must print
+    read: Callable[[Record], Iterator[tuple[Point, float]]]  # tokens a second at each point of a record
+
+
+def batched_sweep(sequences: Sequence[int], prompt: int, generated: int, context: int) -> Sweep:
+    needed = max(sequences) * (prompt + generated)
+    if context < needed:
+        raise UserError(
+            f"a context of {context} cannot hold {max(sequences)} sequences of {prompt} + {generated} tokens; "
+            f"use -c {needed} or more."
+        )
+
+    def read(record: Record) -> Iterator[tuple[Point, float]]:
+        count = record["pl"]
+        yield Point("Batched decode", "sequences", count, count, count, prompt + generated // 2), record["speed_tg"]
+        step = min(UBATCH, count * prompt)
+        yield Point("Batched prefill", "sequences", count, step, 1, prompt // 2), record["speed_pp"]
+
+    sizes = f"-c {context} -b 2048 -ub {UBATCH} -npp {prompt} -ntg {generated} -npl {_joined(sequences)}"
+    return Sweep("llama-batched-bench", _arguments(f"{sizes} --output-format jsonl"), len(sequences), read)
+
+
+def depth_sweep(depths: Sequence[int], repetitions: int, generated: int = 128) -> Sweep:
+    def read(record: Record) -> Iterator[tuple[Point, float]]:
+        depth = record["n_depth"]
+        yield Point(f"Decode, tg{generated}", "depth", depth, 1, 1, depth + generated // 2), record["avg_ts"]
+
+    sizes = f"-p 0 -n {generated} -d {_joined(depths)} -r {repetitions}"
+    return Sweep("llama-bench", _arguments(f"{sizes} -o jsonl"), len(depths), read)
+
+
+def prefill_sweep(ubatches: Sequence[int], repetitions: int, prompt: int = 8192) -> Sweep:
+    def read(record: Record) -> Iterator[tuple[Point, float]]:
+        ubatch = record["n_ubatch"]
+        yield Point(f"Prefill, pp{prompt}", "ubatch", ubatch, min(ubatch, prompt), 1, prompt // 2), record["avg_ts"]
+
+    sizes = f"-p {prompt} -n 0 -b {max(2048, *ubatches)} -ub {_joined(ubatches)} -r {repetitions}"
+    return Sweep("llama-bench", _arguments(f"{sizes} -o jsonl"), len(ubatches), read)
+
+
+def _arguments(text: str) -> tuple[str, ...]:
+    return (*COMMON_ARGUMENTS, *text.split())
+
+
+def _joined(values: Sequence[int]) -> str:
+    return ",".join(map(str, values))

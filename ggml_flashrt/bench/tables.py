@@ -1,0 +1,39 @@
+"""Throughput as Markdown tables."""
+
+from collections.abc import Sequence
+
+from tabulate import tabulate
+
+from ggml_flashrt.bench.runner import Row
+
+HEADERS = ("stock tok/s", "FlashRT tok/s", "speedup", "gain", "spread (stock, FlashRT)", "share of floor")
+
+
+def by_table(rows: Sequence[Row]) -> dict[str, list[Row]]:
+    tables: dict[str, list[Row]] = {}
+    for row in rows:
+        tables.setdefault(row.point.table, []).append(row)
+    return tables
+
+
+def format_tables(rows: Sequence[Row], bandwidth: float | None) -> str:
+    parts = [
+        f"{title}\n\n"
+        + tabulate(map(_cells, table), (table[0].point.axis, *HEADERS), "pipe", disable_numparse=True, stralign="right")
+        for title, table in by_table(rows).items()
+    ]
+    if bandwidth:
+        parts.append(f"The floor reads a step's weights and KV cache once, at {bandwidth / 1e12:.2f} TB/s.")
+    return "\n\n".join(parts)
+
+
+def _cells(row: Row) -> tuple[str, ...]:
+    return (
+        f"{row.point.value:,}",
+        f"{row.stock.median:,.1f}",
+        f"{row.flashrt.median:,.1f}",
+        f"{row.speedup:.2f}x",
+        f"{row.speedup - 1:+.0%}",
+        f"{row.stock.spread:.1%}, {row.flashrt.spread:.1%}",
+        f"{row.flashrt.median / row.floor:.0%}" if row.floor else "unknown",
+    )

@@ -1,0 +1,1 @@
+"""The checks that FlashRT gives the right results."""

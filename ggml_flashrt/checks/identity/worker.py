@@ -1,0 +1,96 @@
+"""The process that teacher-forces a job's tokens through one build and hashes the logits.
+
+Its argument is a folder that holds `job`. It adds one file a finished case, named as the case is. The host's log
+goes to stderr, and progress to stdout.
+"""
+
+import os
+import pickle
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import cycle, islice
+from pathlib import Path
+
+import numpy as np
+
+from ggml_flashrt.checks.identity.cases import Case
+from ggml_flashrt.checks.identity.job import CASE_MARK, Job, Trace
+from ggml_flashrt.checks.text import code_text, mixed_text
+from ggml_flashrt.errors import UserError
+from ggml_flashrt.files import atomic_output
+from ggml_flashrt.host.binding import Model, load_binding, load_model
+from ggml_flashrt.host.builds import Builds
+from ggml_flashrt.host.probe import Probe
+
+THREADS = min(8, len(os.sched_getaffinity(0)))
+CHARACTERS_A_TOKEN = 16  # more than any tokenizer averages; spares tokenizing text that is never read
+PROGRESS_SECONDS = 15
+
+
+def case_tokens(model: Model, case: Case, text: str | None) -> list[int]:
+    """The case's tokens. A text that is too short is repeated."""
+    text = text or (code_text() if case.code else mixed_text())
+    return list(islice(cycle(model.tokenize(text[: case.tokens * CHARACTERS_A_TOKEN])), case.tokens))
+
+
+def batches(tokens: Sequence[int], size: int) -> Iterator[Sequence[int]]:
+    return (tokens[start : start + size] for start in range(0, len(tokens), size))
+
+
+def trace_case(model: Model, probe: Probe, job: Job, case: Case, label: str) -> Trace:
+    tokens = case_tokens(model, case, job.text)
+    trace = Trace(tokens_hash=probe.fnv1a(np.array(tokens, np.int32)))
+    next_report = time.monotonic() + PROGRESS_SECONDS
+    with (
+        ThreadPoolExecutor(THREADS) as pool,
+        model.context(
+            n_ctx=max(case.tokens, case.ubatch),
+            n_batch=case.ubatch,
+            n_ubatch=case.ubatch,
+            kv_unified=case.unified,
+            n_threads=THREADS,
+            n_threads_batch=THREADS,
+        ) as context,
+    ):
+        for batch in batches(tokens[: case.depth], case.ubatch):
+            context.decode(batch, logits=False)
+        for batch in batches(tokens[case.depth :], case.step):
+            rows = context.decode(batch)
+            first = len(trace.hashes)
+            trace.hashes += pool.map(probe.fnv1a, rows)
+            if trace.first_nonfinite is None:
+                trace.first_nonfinite = next(
+                    (i for i, row in enumerate(rows, first) if not np.isfinite(row).all()), None
+                )
+            if job.stop_at is not None and job.stop_at < len(trace.hashes):
+                trace.row = rows[job.stop_at - first].copy()
+                break
+            if time.monotonic() > next_report:
+                print(f"  {label}: {len(trace.hashes):,} of {case.positions:,}", flush=True)
+                next_report = time.monotonic() + PROGRESS_SECONDS
+    return trace
+
+
+def main(folder: Path) -> None:
+    job: Job
+    build: Path
+    job, build = pickle.loads((folder / "job").read_bytes())
+    builds = Builds(build.parent)
+    probe = Probe(builds.probe)
+    with load_model(load_binding(builds, build), job.model) as model:
+        for case in job.cases:
+            label = f"{build.name} {case.name}"
+            print(f"  {label}", flush=True)
+            print(f"\n{CASE_MARK}{case.name}", file=sys.stderr, flush=True)
+            trace = trace_case(model, probe, job, case, label)
+            with atomic_output(folder / case.name) as temporary:
+                temporary.write_bytes(pickle.dumps(trace))
+
+
+if __name__ == "__main__":
+    try:
+        main(Path(sys.argv[1]))
+    except UserError as error:
+        sys.exit(f"error: {error.message}")

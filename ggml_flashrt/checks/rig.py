@@ -1,0 +1,80 @@
+"""What every check runs on: a pair of builds, and an environment that the user's shell cannot change in silence."""
+
+import os
+import signal
+import subprocess
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from ggml_flashrt.cache import CACHE_VARIABLE
+from ggml_flashrt.console import notice
+from ggml_flashrt.host.build import PREBUILT_VARIABLE
+from ggml_flashrt.host.builds import Builds, library_path
+from ggml_flashrt.host.probe import Probe, Window
+from ggml_flashrt.host.tools import Command, cause
+
+DISABLE_ALL = "GGML_CUDA_FLASHRT_DISABLE"
+# The overlay's switches, and the variables that stand in for the flags of the host's programs.
+VOIDING_PREFIXES = ("FRT_", "GGML_FLASHRT_", "GGML_CUDA_FLASHRT_", "LLAMA_ARG_", "TEST_ARG_")
+HOST_PREFIXES = ("GGML_", "LLAMA_", "CUDA_VISIBLE_DEVICES")
+LOCATIONS = (CACHE_VARIABLE, PREBUILT_VARIABLE)
+
+
+def ignored_variables() -> list[str]:
+    """The variables in the user's environment that a check does not pass on."""
+    return sorted(name for name in os.environ if name.startswith(VOIDING_PREFIXES) and name not in LOCATIONS)
+
+
+@dataclass(frozen=True)
+class Rig:
+    builds: Builds
+    settings: Mapping[str, str] = field(default_factory=dict)  # variables that the user set on purpose
+    verbose: bool = False
+
+    @cached_property
+    def windows(self) -> list[Window]:
+        return Probe(self.builds.probe).windows()
+
+    def is_switched_off(self, name: str) -> bool:
+        """Whether the user's settings turn off the window `name`."""
+        switches = [DISABLE_ALL, *(window.switch for window in self.windows if window.name == name)]
+        return any(self.settings.get(switch, "0") not in ("", "0") for switch in switches)
+
+    def variables(self) -> dict[str, str]:
+        """The settings, and the inherited variables that steer the host. They reach both builds."""
+        skipped = (*ignored_variables(), *LOCATIONS)
+        names = [name for name in os.environ if name.startswith(HOST_PREFIXES) and name not in skipped]
+        return {name: os.environ[name] for name in sorted(names)} | dict(self.settings)
+
+    def environment(self, build: Path, switches: Mapping[str, str]) -> dict[str, str]:
+        """The environment of a process of `build`. `switches` are the check's own, and have the last word."""
+        ignored = ignored_variables()
+        inherited = {name: value for name, value in os.environ.items() if name not in ignored}
+        return {**inherited, **library_path(build), **self.settings, **switches}
+
+    def run(
+        self, build: Path, program: str, arguments: Command, switches: Mapping[str, str]
+    ) -> subprocess.CompletedProcess[str]:
+        """Run one of the host's programs to its end."""
+        done = subprocess.run(
+            [build / program, *arguments],
+            env=self.environment(build, switches),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+        )
+        self.show(done.stdout + done.stderr)
+        return done
+
+    def show(self, log: str) -> None:
+        if self.verbose:
+            notice(log)
+
+
+def describe_exit(status: int, log: str) -> str:
+    """How and why a process ended badly."""
+    ending = f"status {status}" if status >= 0 else f"signal {-status}, {signal.strsignal(-status)}"
+    return f"{cause(log)} ({ending})"
