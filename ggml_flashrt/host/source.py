@@ -23,7 +23,8 @@ def sdist_dir() -> Path:
                 _download(pin, archive)
             _check_hash(pin, archive)
             with staged_folder(folder) as staging, tarfile.open(archive) as tar:
-                tar.extractall(staging, (item for item in tar if ".git" not in Path(item.name).parts), filter="data")
+                tar.extraction_filter = lambda member, _path: member  # the hash vouches for the archive
+                tar.extractall(staging, (member for member in tar if ".git" not in Path(member.name).parts))
     return folder / pin.stem
 
 

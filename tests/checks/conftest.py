@@ -1,0 +1,38 @@
+from pathlib import Path
+
+import pytest
+
+from ggml_flashrt.host.binding import binding_dir
+from ggml_flashrt.host.build import PREBUILT_VARIABLE
+from ggml_flashrt.host.builds import Builds
+
+DENSE_WINDOWS = ("qkv", "qkrope", "oproj", "denseffn", "lmhead")
+LLAMA_BENCH = """
+if "--list-devices" in sys.argv:
+    print(f"Available devices:\\n  CUDA0: Made-up GPU (81559 MiB, {os.environ.get('PLANT_FREE_MIB', 100)} MiB free)")
+else:
+    depths = sys.argv[sys.argv.index("-d") + 1].split(",") if "-d" in sys.argv else [0]
+    for depth in depths:
+        print(json.dumps({"n_depth": int(depth), "n_ubatch": 512, "avg_ts": SPEED}))
+"""
+
+
+@pytest.fixture
+def faulty(host, tmp_path, monkeypatch, compile_library, write_program):
+    """Prebuilt builds that claim a GPU. Both compute with stock's code; in `flashrt`, faulty_llama.c is in front."""
+    builds = Builds(tmp_path / "builds")
+    for build, speed in ((builds.stock, 100), (builds.flashrt, 250)):
+        build.mkdir(parents=True)
+        for file in host.stock.iterdir():
+            (build / file.name).symlink_to(file)
+        write_program(build / "llama-bench", LLAMA_BENCH.replace("SPEED", str(speed)))
+    builds.probe.symlink_to(host.probe)
+    builds.python.symlink_to(binding_dir(host))
+    shim = builds.flashrt / "libllama.so"
+    shim.unlink()
+    source = Path(__file__).with_name("faulty_llama.c")
+    compile_library(source, shim, "-Wl,--no-as-needed", host.stock / "libllama.so", "-ldl")
+
+    monkeypatch.setenv(PREBUILT_VARIABLE, str(builds.root))
+    monkeypatch.setenv("PLANT_STATS", "".join(f"frt-stats {window} fired=3\n" for window in DENSE_WINDOWS))
+    return builds

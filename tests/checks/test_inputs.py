@@ -1,0 +1,51 @@
+"""What the checks read: text, fire counts and a model's tensors."""
+
+import pytest
+
+from ggml_flashrt.checks.identity.expected import expected_windows
+from ggml_flashrt.checks.stats import fire_counts
+from ggml_flashrt.checks.text import read_text_file
+from ggml_flashrt.errors import UserError
+from ggml_flashrt.models.inspect import check_model
+
+TEXT = "Größe\nzwei\n"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_text_is_the_same_however_it_was_saved(tmp_path, encoding, newline):
+    (tmp_path / "text").write_text(TEXT, encoding=encoding, newline=newline)
+    assert read_text_file(tmp_path / "text") == TEXT
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (TEXT.encode("utf-16"), "not UTF-8"),
+        (TEXT.encode("cp1252"), "not UTF-8"),
+        ("plain".encode("utf-16-le"), "NUL bytes"),
+        (b" \r\n", "no text"),
+    ],
+)
+def test_other_files_are_refused(tmp_path, content, cause):
+    (tmp_path / "text").write_bytes(content)
+    with pytest.raises(UserError, match=cause):
+        read_text_file(tmp_path / "text")
+
+
+def test_fire_counts_add_up_over_contexts():
+    log = "frt-stats moeffn fired=2 act_q8=1\nfrt-stats qkv fired=0\nnoise\nfrt-stats moeffn fired=3 act_q8=1\n"
+    assert fire_counts(log) == {"moeffn": 5}
+
+
+@pytest.mark.parametrize(
+    ("family", "windows"),
+    [
+        ("flint", "router moeffn denseffn lmhead"),
+        ("qwen3moe", "router moeffn lmhead"),
+        ("llama", "denseffn lmhead"),
+        ("granitemoe", "router moeffn"),
+    ],
+)
+def test_expected_windows_follow_the_tensors(tiny_model, family, windows):
+    assert expected_windows(check_model(tiny_model(family))) == ["qkv", "qkrope", "oproj", *windows.split()]

@@ -1,0 +1,59 @@
+import ctypes
+
+import pytest
+
+from ggml_flashrt.host import toolkit
+from ggml_flashrt.host.driver import Gpu, installed_gpus
+
+HEADER = """
+#define cuMemAlloc cuMemAlloc_v2
+CUresult CUDAAPI cuInit(unsigned int Flags);
+CUresult CUDAAPI cuMemAlloc(CUdeviceptr *dptr, size_t bytesize);
+"""
+H100_DRIVER = """
+int cuInit(unsigned flags) { return 0; }
+int cuDeviceGetCount(int * count) { *count = 1; return 0; }
+int cuDeviceGet(int * device, int ordinal) { *device = ordinal; return 0; }
+int cuDeviceGetAttribute(int * value, int key, int device) {
+    *value = key == 75 ? 9 : key == 36 ? 2619000 : key == 37 ? 5120 : 0;
+    return 0;
+}
+"""
+
+
+@pytest.fixture
+def wheels(tmp_path):
+    """The files of NVIDIA's wheels that matter here."""
+    root = tmp_path / "cu13"
+    for name in ("bin/nvcc", "include/cublas_v2.h", "include/nvml.h", *(f"lib/{lib}.13" for lib in toolkit.LIBRARIES)):
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).touch()
+    (root / "include/cuda.h").write_text(HEADER)
+    return root
+
+
+def test_completed_wheels_are_a_toolkit(wheels, monkeypatch):
+    assert not toolkit.is_complete(wheels)
+    toolkit.complete_wheels(wheels)
+    monkeypatch.setenv("CUDA_HOME", str(wheels))
+    assert toolkit.find_toolkit() == wheels
+
+
+def test_a_toolkit_without_cublas_is_incomplete(wheels):
+    toolkit.complete_wheels(wheels)
+    (wheels / "include/cublas_v2.h").unlink()
+    assert not toolkit.is_complete(wheels)
+
+
+def test_the_stub_has_renamed_calls_and_no_gpu(wheels):
+    toolkit.complete_wheels(wheels)
+    stub = str(wheels / "lib64/stubs/libcuda.so.1")
+    assert ctypes.CDLL(stub).cuMemAlloc_v2() == toolkit.CUDA_ERROR_STUB_LIBRARY
+    assert installed_gpus(stub) == []
+
+
+def test_the_driver_gives_architecture_and_bandwidth(tmp_path, compile_library):
+    (tmp_path / "driver.c").write_text(H100_DRIVER)
+    driver = compile_library(tmp_path / "driver.c", tmp_path / "driver.so")
+    assert installed_gpus(str(driver)) == [Gpu("90", pytest.approx(3.35e12, rel=0.001))]
+    assert installed_gpus(str(tmp_path / "absent.so")) == []
