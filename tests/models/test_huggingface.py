@@ -68,7 +68,7 @@ def test_a_missing_extra_is_named(folder, monkeypatch):
 
 
 def test_the_converters_complaint_is_passed_on(folder, transformers):
-    assert "incomplete metadata" in refusal(folder)
+    assert "Could not read complete metadata" in refusal(folder)
 
 
 def test_a_folder_goes_through_the_converter(folder, transformers, read_values):
