@@ -1,0 +1,27 @@
+# Builds the llama.cpp host in FLASHRT_HOST_DIR. A patched host brings in the overlay itself, through
+# its GGML_CUDA_FLASHRT option. `ggml-flashrt build` drives this file.
+cmake_minimum_required(VERSION 3.24)
+project(ggml-flashrt LANGUAGES C CXX)
+
+set(FLASHRT_HOST_DIR "" CACHE PATH "The unpacked llama.cpp tree")
+if(NOT EXISTS "${FLASHRT_HOST_DIR}/ggml/CMakeLists.txt")
+    message(FATAL_ERROR "Set FLASHRT_HOST_DIR to a llama.cpp tree, or run `ggml-flashrt build`.")
+endif()
+
+# Stock and patched builds take the same flags from here.
+set(CMAKE_BUILD_TYPE Release CACHE STRING "")
+set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
+foreach(part IN ITEMS COMMON TESTS TOOLS SERVER)
+    set(LLAMA_BUILD_${part} ON CACHE BOOL "")
+endforeach()
+set(LLAMA_OPENSSL OFF CACHE BOOL "")
+set(LLAMA_USE_PREBUILT_UI OFF CACHE BOOL "")
+set(GGML_NATIVE OFF CACHE BOOL "")
+set(GGML_RPC ON CACHE BOOL "")
+set(GGML_CUDA_NCCL OFF CACHE BOOL "")
+set(GGML_CUDA_FA_QUANTS "f16-f16;q8_0-q8_0" CACHE STRING "")
+# libcuda belongs to the driver, which a build machine may lack.
+string(APPEND CMAKE_EXE_LINKER_FLAGS " -Wl,--allow-shlib-undefined")
+
+add_subdirectory("${FLASHRT_HOST_DIR}" host)
+add_subdirectory(ggml_flashrt/csrc/probe probe)

@@ -1,0 +1,12 @@
+# The overlay, libggml-flashrt. A patched host adds this folder when GGML_CUDA_FLASHRT names it.
+include(matchers.cmake)
+
+file(GLOB sources CONFIGURE_DEPENDS core/*.cpp kernels/*.cu windows/launch_*.cpp runtime/hooks.cpp runtime/audit*.cpp)
+add_library(ggml-flashrt SHARED ${sources})
+set_target_properties(ggml-flashrt PROPERTIES CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden CUDA_STANDARD 17
+                                              CUDA_RUNTIME_LIBRARY Shared)
+# Stock's bits need stock's approximations, and no FMA but those that the source spells out.
+target_compile_options(ggml-flashrt PRIVATE
+                       "$<$<COMPILE_LANGUAGE:CUDA>:-use_fast_math;-fmad=false;-expt-relaxed-constexpr>")
+target_link_libraries(ggml-flashrt PRIVATE flashrt-matchers CUDA::cudart)
+install(TARGETS ggml-flashrt LIBRARY)

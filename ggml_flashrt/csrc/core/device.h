@@ -1,0 +1,31 @@
+// What matchers and launchers know about a GPU. Tests make these up.
+#pragma once
+
+#include <cstddef>
+
+struct CUstream_st;
+
+namespace flashrt {
+
+struct Device {
+    int compute_capability; // 90 for Hopper
+    int sm_count;
+    size_t shared_bytes; // most shared memory that one block may ask for
+};
+
+// Where kernels go.
+struct Queue {
+    Device device;
+    CUstream_st * stream;
+    bool pdl; // launch with programmatic dependent launch
+};
+
+constexpr int ceil_div(int a, int b) {
+    return (a + b - 1) / b;
+}
+
+constexpr size_t round_up(size_t n, size_t step) {
+    return (n + step - 1) / step * step;
+}
+
+} // namespace flashrt

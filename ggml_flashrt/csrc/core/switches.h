@@ -1,0 +1,30 @@
+// The environment variables that steer the overlay. Each backend context reads them once.
+#pragma once
+
+#include <cstdlib>
+#include <cstring>
+#include <string>
+
+namespace flashrt {
+
+// A switch is on when it is set to anything but "" or "0".
+inline bool switch_on(const std::string & name) {
+    const char * value = std::getenv(name.c_str());
+    return value && *value && std::strcmp(value, "0") != 0;
+}
+
+inline int switch_number(const char * name, int unset) {
+    const char * value = std::getenv(name);
+    return value && *value ? std::atoi(value) : unset;
+}
+
+struct Switches {
+    bool disable = switch_on("GGML_CUDA_FLASHRT_DISABLE");
+    bool no_batched = switch_on("GGML_FLASHRT_NO_BATCHED");
+    bool debug = switch_on("GGML_FLASHRT_DEBUG");
+    bool stats = switch_on("FRT_STATS");
+    int most_attention_sequences = switch_number("FRT_B_ATTN_MAX_SEQ", 128);
+    bool pdl = switch_number("GGML_CUDA_PDL", 1) != 0;
+};
+
+} // namespace flashrt

@@ -1,0 +1,241 @@
+// Split-KV decode attention. A block reads one split of one KV head once, for up to eight query heads.
+//
+// The MMA's 16 rows hold the eight heads twice, as high and low F16 halves of Q and then of P, which keeps about 20
+// bits. K and V go from global memory straight into fragments: an MMA sums over k in any order, and its columns can
+// be any values, so each lane loads 16 bytes in a row.
+#include <cuda_fp16.h>
+
+#include <cfloat>
+
+#include "core/launch.cuh"
+#include "kernels/attention.h"
+#include "kernels/stock_math.cuh"
+
+namespace flashrt {
+namespace {
+
+constexpr int kWarps = 4;
+constexpr int kTileCells = 16;
+constexpr int kWarpTiles = AttentionArgs::kSplitCells / kTileCells / kWarps;
+constexpr int kGroup = 8;
+constexpr float kNoScore = -FLT_MAX / 2;
+constexpr float kLowGain = 2048.0f; // keeps low halves out of F16's subnormals
+
+// Two values as F16, and what rounding took from them, times kLowGain.
+__device__ __forceinline__ uint2 split(float a, float b) {
+    const half2 high = __floats2half2_rn(a, b);
+    const float2 kept = __half22float2(high);
+    return {bit_cast<uint32_t>(high),
+            bit_cast<uint32_t>(__floats2half2_rn((a - kept.x) * kLowGain, (b - kept.y) * kLowGain))};
+}
+
+__device__ __forceinline__ uint4 fragment(uint2 first, uint2 second) {
+    return {first.x, first.y, second.x, second.y};
+}
+
+__device__ __forceinline__ float joined(const float (&sums)[4], int i) {
+    return fmaf(sums[i + 2], 1.0f / kLowGain, sums[i]);
+}
+
+template <int kHeadSize>
+__global__ void __launch_bounds__(32 * kWarps, 3) attend_split(const __grid_constant__ AttentionArgs args) {
+    __shared__ __align__(16) float warp_out[kWarps][kGroup][kHeadSize + 4];
+    __shared__ float2 warp_stats[kWarps][kGroup];
+    const int warp = warp_index(), lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
+    const int ratio = args.heads / args.kv_heads, passes = ceil_div(ratio, kGroup);
+    const int kv_head = blockIdx.x / passes, in_group = blockIdx.x % passes * kGroup;
+    const int first_head = kv_head * ratio + in_group, heads = min(kGroup, ratio - in_group);
+    const int sequence = blockIdx.z;
+    pdl_begin(false);
+
+    // Warps take the split's tiles in turn. Each lane keeps the mask and the cell of two columns.
+    const char * k = args.k.data + sequence * args.k.sequence_stride + kv_head * args.k.head_stride;
+    const char * v = args.v.data + sequence * args.v.sequence_stride + kv_head * args.v.head_stride;
+    const int column = blockIdx.y * AttentionArgs::kSplitCells + (lane / 8 * kWarps + warp) * kTileCells + lane % 8;
+    float masks[2];
+    int cells[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+        masks[half] = __half2float(__ushort_as_half(args.mask[sequence * args.mask_stride + column + 8 * half]));
+        cells[half] =
+            args.rows ? max(args.rows[size_t(sequence) * args.cells + column + 8 * half], 0) : column + 8 * half;
+    }
+    static_assert(kWarpTiles * 8 == 32, "a warp's lanes cover its tiles");
+
+    uint4 q[kHeadSize / 16];
+#pragma unroll
+    for (int i = 0; i < kHeadSize / 32; ++i) {
+        const float4 * from =
+            reinterpret_cast<const float4 *>(args.q + sequence * args.q_sequence_stride +
+                                             (first_head + min(g, heads - 1)) * args.q_head_stride + 32 * i + 8 * t);
+#pragma unroll
+        for (int j = 0; j < 2; ++j) {
+            const float4 x = from[j] * args.scale;
+            q[2 * i + j] = fragment(split(x.x, x.y), split(x.z, x.w));
+        }
+    }
+    const uint32_t visible = __ballot_sync(kAllLanes, masks[0] != -INFINITY || masks[1] != -INFINITY);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+        if (lane >= 8 && masks[half] != -INFINITY) {
+#pragma unroll
+            for (int at = 0; at < 2 * kHeadSize; at += 64) {
+                prefetch(k + cells[half] * args.k.cell_stride + at);
+                prefetch(v + cells[half] * args.v.cell_stride + at);
+            }
+        }
+    }
+
+    float out[kHeadSize / 8][4] = {};
+    float top = kNoScore, total = 0.0f;
+#pragma unroll 1
+    for (int first = 0; first < 32; first += 8) {
+        if ((visible >> first & 0xff) == 0) {
+            continue;
+        }
+        uint4 keys[2][kHeadSize / 32], values[4][kHeadSize / 64];
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+            const uint4 * row = reinterpret_cast<const uint4 *>(k + __shfl_sync(kAllLanes, cells[half], first + g) *
+                                                                        args.k.cell_stride);
+#pragma unroll
+            for (int i = 0; i < kHeadSize / 32; ++i) {
+                keys[half][i] = row[4 * i + t];
+            }
+        }
+        float mask[4];
+#pragma unroll
+        for (int c = 0; c < 4; ++c) {
+            const int holder = first + 2 * t + c % 2;
+            const uint4 * row =
+                reinterpret_cast<const uint4 *>(v + __shfl_sync(kAllLanes, cells[c / 2], holder) * args.v.cell_stride);
+            mask[c] = __shfl_sync(kAllLanes, masks[c / 2], holder);
+#pragma unroll
+            for (int i = 0; i < kHeadSize / 64; ++i) {
+                values[c][i] = mask[c] != -INFINITY ? row[8 * i + g] : uint4{};
+            }
+        }
+
+        float p[4];
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+            float scores[4] = {};
+#pragma unroll
+            for (int i = 0; i < kHeadSize / 32; ++i) {
+                mma_f16(scores, q[2 * i], keys[half][i].x, keys[half][i].y);
+                mma_f16(scores, q[2 * i + 1], keys[half][i].z, keys[half][i].w);
+            }
+#pragma unroll
+            for (int c = 2 * half; c < 2 * half + 2; ++c) {
+                p[c] = mask[c] != -INFINITY ? joined(scores, c % 2) + mask[c] : -INFINITY;
+            }
+        }
+        const float new_top = fmaxf(top, lane_max<4>(fmaxf(fmaxf(p[0], p[1]), fmaxf(p[2], p[3]))));
+        const float fade = __expf(top - new_top);
+        top = new_top;
+        total *= fade;
+#pragma unroll
+        for (float & x : p) {
+            x = __expf(x - top);
+            total += x;
+        }
+        const uint4 weights = fragment(split(p[0], p[1]), split(p[2], p[3]));
+#pragma unroll
+        for (int n = 0; n < kHeadSize / 8; ++n) {
+            // Column g of tile n is value 64 * (n / 8) + 8 * g + n % 8 of the head.
+            const auto word = [&](int c) { return reinterpret_cast<const uint32_t *>(&values[c][n / 8])[n % 8 / 2]; };
+            const int pick = n % 2 ? 0x7632 : 0x5410;
+#pragma unroll
+            for (float & x : out[n]) {
+                x *= fade;
+            }
+            mma_f16(out[n], weights, permute(word(0), word(1), pick), permute(word(2), word(3), pick));
+        }
+    }
+
+    total = lane_sum<4>(total);
+    if (t == 0) {
+        warp_stats[warp][g] = {top, total};
+    }
+#pragma unroll
+    for (int n = 0; n < kHeadSize / 8; n += 4) {
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+            *reinterpret_cast<float4 *>(&warp_out[warp][g][64 * (n / 8) + 8 * (2 * t + i) + n % 8]) = {
+                joined(out[n], i), joined(out[n + 1], i), joined(out[n + 2], i), joined(out[n + 3], i)};
+        }
+    }
+    __syncthreads();
+
+    for (int item = threadIdx.x; item < heads * kHeadSize / 4; item += 32 * kWarps) {
+        const int head = item / (kHeadSize / 4), quad = item % (kHeadSize / 4);
+        float2 stats{kNoScore, 0.0f};
+        float4 sum{};
+#pragma unroll
+        for (int w = 0; w < kWarps; ++w) {
+            stats.x = fmaxf(stats.x, warp_stats[w][head].x);
+        }
+#pragma unroll
+        for (int w = 0; w < kWarps; ++w) {
+            const float fade = __expf(warp_stats[w][head].x - stats.x);
+            stats.y = fmaf(warp_stats[w][head].y, fade, stats.y);
+            sum = sum + reinterpret_cast<const float4 *>(warp_out[w][head])[quad] * fade;
+        }
+        const size_t partial = (size_t(sequence) * args.heads + first_head + head) * args.splits() + blockIdx.y;
+        reinterpret_cast<float4 *>(args.partial_out)[partial * (kHeadSize / 4) + quad] = sum;
+        if (quad == 0) {
+            reinterpret_cast<float2 *>(args.partial_stats)[partial] = stats;
+        }
+    }
+}
+
+// One warp joins a head's splits, in order. A wholly masked split adds exact zeros.
+__global__ void __launch_bounds__(32 * kWarps) join_splits(const __grid_constant__ AttentionArgs args) {
+    const int row = blockIdx.x * kWarps + warp_index(), lane = threadIdx.x % 32;
+    const int quads = args.head_size / 4, splits = args.splits();
+    pdl_release();
+    if (args.sinks) {
+        prefetch(args.sinks + row % args.heads);
+    }
+    pdl_wait();
+    if (row >= args.sequences * args.heads) {
+        return;
+    }
+    const float2 * stats = reinterpret_cast<const float2 *>(args.partial_stats) + size_t(row) * splits;
+    const float4 * parts =
+        reinterpret_cast<const float4 *>(args.partial_out) + size_t(row) * splits * quads + lane % quads;
+    const float sink = args.sinks ? args.sinks[row % args.heads] : -INFINITY;
+    float top = kNoScore, total = 0.0f;
+    float4 sum{};
+    constexpr int kAhead = 8;
+    for (int first = 0; first < splits; first += kAhead) {
+        float2 next_stats[kAhead];
+        float4 next_parts[kAhead];
+#pragma unroll
+        for (int i = 0; i < kAhead; ++i) {
+            next_stats[i] = first + i < splits ? stats[first + i] : float2{kNoScore, 0.0f};
+            next_parts[i] = first + i < splits ? parts[size_t(first + i) * quads] : float4{};
+        }
+#pragma unroll
+        for (int i = 0; i < kAhead; ++i) {
+            const float new_top = fmaxf(top, next_stats[i].x);
+            const float fade = __expf(top - new_top), gain = __expf(next_stats[i].x - new_top);
+            top = new_top;
+            total = total * fade + next_stats[i].y * gain;
+            sum = sum * fade + next_parts[i] * gain;
+        }
+    }
+    if (lane < quads) {
+        reinterpret_cast<float4 *>(args.out)[size_t(row) * quads + lane] = sum * reciprocal(total + __expf(sink - top));
+    }
+}
+
+} // namespace
+
+void attend(const Queue & queue, const AttentionArgs & args) {
+    const dim3 grid(args.kv_heads * ceil_div(args.heads / args.kv_heads, kGroup), args.splits(), args.sequences);
+    launch(queue, args.head_size == 64 ? attend_split<64> : attend_split<128>, grid, 32 * kWarps, 0, args);
+    launch(queue, join_splits, ceil_div(args.sequences * args.heads, kWarps), 32 * kWarps, 0, args);
+}
+
+} // namespace flashrt

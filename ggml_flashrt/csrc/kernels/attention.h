@@ -1,0 +1,41 @@
+// Decode attention on tensor cores: one query for each sequence, over an F16 cache.
+#pragma once
+
+#include <cstdint>
+
+#include "core/device.h"
+
+namespace flashrt {
+
+// An F16 cache, as [sequence][cell][KV head][head_size] in any order of strides, which are in bytes.
+struct KvCache {
+    const char * data;
+    size_t cell_stride, head_stride, sequence_stride;
+};
+
+struct AttentionArgs {
+    static constexpr int kSplitCells = 256; // fixed, so that a sequence's sums do not depend on the others
+
+    int head_size; // 64 or 128
+    int heads, kv_heads, sequences;
+    int cells; // mask columns; a multiple of kSplitCells
+    float scale;
+    const float * q;
+    size_t q_head_stride, q_sequence_stride; // in values
+    KvCache k, v;
+    const uint16_t * mask; // F16, added to the scores
+    size_t mask_stride;
+    const int32_t * rows; // [sequences][cells]: each column's cell in a unified cache; optional
+    const float * sinks;  // optional
+    float * out;          // [sequences][heads][head_size]
+
+    // Scratch, [sequences][heads][splits]: each split's unnormalized output, and its largest score and sum.
+    float * partial_out;
+    float * partial_stats;
+
+    constexpr int splits() const { return cells / kSplitCells; }
+    constexpr size_t partials() const { return size_t(sequences) * heads * splits(); }
+};
+void attend(const Queue & queue, const AttentionArgs & args);
+
+} // namespace flashrt

@@ -1,0 +1,127 @@
+// Single instructions that CUDA C++ does not offer, or offers only with side effects.
+#pragma once
+
+#include <cstdint>
+
+namespace flashrt {
+
+constexpr unsigned kAllLanes = 0xffffffffu;
+
+// Through a shuffle, so that the compiler knows it to be the same in all lanes and plans for no divergence.
+__device__ __forceinline__ int warp_index() {
+    return __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
+}
+
+// Waits until the previous kernel has finished and its writes are visible.
+__device__ __forceinline__ void pdl_wait() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Lets the next kernel start, so that it fetches its weights while this one works.
+__device__ __forceinline__ void pdl_release() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Opens every kernel. Weights that an earlier kernel may write must not be read ahead of the wait.
+__device__ __forceinline__ void pdl_begin(bool constant_weights) {
+    pdl_release();
+    if (!constant_weights) {
+        pdl_wait();
+    }
+}
+
+// Unlike __syncthreads, this may be reached from different places in the code.
+__device__ __forceinline__ void block_barrier() {
+    asm volatile("barrier.sync 1;" ::: "memory");
+}
+
+// A barrier for only `kThreads` of the block's threads.
+template <int kThreads>
+__device__ __forceinline__ void barrier_of() {
+    asm volatile("barrier.sync 2, %0;" ::"n"(kThreads) : "memory");
+}
+
+// Global to shared, 16 bytes, past L1 and without holding a register.
+__device__ __forceinline__ void copy_async(void * shared, const void * global) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(uint32_t(__cvta_generic_to_shared(shared))),
+                 "l"(global)
+                 : "memory");
+}
+
+// The same for rows that start on only 4 bytes.
+__device__ __forceinline__ void copy_word_async(void * shared, const void * global) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(uint32_t(__cvta_generic_to_shared(shared))),
+                 "l"(global)
+                 : "memory");
+}
+
+// `threads` threads copy `bytes`, rounded up to 16.
+__device__ __forceinline__ void copy_async(void * shared, const void * global, int bytes, int thread, int threads) {
+    for (int at = 16 * thread; at < bytes; at += 16 * threads) {
+        copy_async(static_cast<char *>(shared) + at, static_cast<const char *>(global) + at);
+    }
+}
+
+__device__ __forceinline__ void commit_copies() {
+    asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+// Returns once at most `kPending` of this thread's committed groups are in flight.
+template <int kPending>
+__device__ __forceinline__ void await_copies() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// A token's weights flush L2, so even a scale costs a trip to DRAM unless it is asked for early.
+__device__ __forceinline__ void prefetch(const void * global) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
+
+// One thread asks for a whole range, aligned to 16 bytes. Only a hint, so older GPUs skip it.
+__device__ __forceinline__ void prefetch([[maybe_unused]] const void * global, [[maybe_unused]] uint32_t bytes) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
+#endif
+}
+
+// Unlike __byte_perm, keeps bit 3 of each selector, which fills the byte with the sign of the chosen one.
+__device__ __forceinline__ uint32_t permute(uint32_t low, uint32_t high, uint32_t selectors) {
+    uint32_t bytes;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selectors));
+    return bytes;
+}
+
+// d += a * b on tensor cores, for 16 x 16 and 16 x 8 tiles. Lane 4g + t holds rows g and g + 8 of a and d, and column g
+// of b; of k it holds the pairs at 2t and 2t + 8, and of d's columns the pair at 2t.
+__device__ __forceinline__ void mma_bf16(float (&d)[4], uint4 a, uint32_t b0, uint32_t b1) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+}
+
+__device__ __forceinline__ void mma_f16(float (&d)[4], uint4 a, uint32_t b0, uint32_t b1) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+}
+
+template <typename To, typename From>
+__device__ __forceinline__ To bit_cast(const From & from) {
+    static_assert(sizeof(To) == sizeof(From), "a bit cast keeps the size");
+    To to;
+    memcpy(&to, &from, sizeof(to));
+    return to;
+}
+
+// Stock's fast-math division is a product with this reciprocal.
+__device__ __forceinline__ float reciprocal(float x) {
+    float inverse;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(x));
+    return inverse;
+}
+
+} // namespace flashrt

@@ -1,0 +1,19 @@
+// Writing staged rows.
+#pragma once
+
+#include <cuda_bf16.h>
+
+#include "kernels/batched.h"
+#include "kernels/ptx.cuh"
+
+namespace flashrt::batched {
+
+// Stores columns `column` to `column` + 3 of a row.
+__device__ __forceinline__ void store_staged(Bf16 * row, int column, float4 v) {
+    static_assert(staged_position(2) == 1 && staged_position(1) == 4 && staged_position(3) == 5, "pairs are two apart");
+    nv_bfloat162 * at = reinterpret_cast<nv_bfloat162 *>(row + staged_position(column));
+    at[0] = __floats2bfloat162_rn(v.x, v.z);
+    at[2] = __floats2bfloat162_rn(v.y, v.w);
+}
+
+} // namespace flashrt::batched

@@ -1,0 +1,87 @@
+// Records a real, allocated llama.cpp graph through the evaluation callback, and runs the matchers on it.
+#include <nlohmann/json.hpp>
+
+#include "ggml-cpp.h"
+#include "ggml-impl.h"
+#include "probe/probe.h"
+#include "runtime/table.h"
+
+using namespace flashrt;
+
+// The nodes stay valid until their context decodes again or is freed.
+struct frt_graph {
+    std::vector<ggml_tensor *> nodes;
+    std::string report;
+};
+
+PROBE_API frt_graph * frt_graph_new() {
+    return new frt_graph;
+}
+
+PROBE_API void frt_graph_free(frt_graph * graph) {
+    delete graph;
+}
+
+PROBE_API void frt_graph_clear(frt_graph * graph) {
+    graph->nodes.clear();
+}
+
+// A ggml_backend_sched_eval_callback. It asks for no node's values, so the graph runs uncut.
+PROBE_API bool frt_graph_record(ggml_tensor * node, bool ask, void * graph) {
+    if (ask) {
+        static_cast<frt_graph *>(graph)->nodes.push_back(node);
+    }
+    return !ask;
+}
+
+// Moves a node's memory to `offset` bytes past another's, as an allocator might.
+PROBE_API void frt_graph_alias(frt_graph * graph, int node, int onto, int offset) {
+    ggml_tensor * moved = graph->nodes.at(node);
+    moved->data = data_of<char>(graph->nodes.at(onto)) + offset;
+    for (ggml_tensor * view : graph->nodes) {
+        if (view->view_src == moved) {
+            view->data = data_of<char>(moved) + view->view_offs;
+        }
+    }
+}
+
+// Gives a node a reader outside the graph.
+PROBE_API void frt_graph_expose(frt_graph * graph, int node) {
+    graph->nodes.at(node)->flags |= GGML_TENSOR_FLAG_OUTPUT;
+}
+
+// Matches as the hook would on a made-up GPU. Returns JSON, valid until the next call.
+PROBE_API const char * frt_graph_match(frt_graph * graph, int compute_capability, int sm_count, size_t shared_bytes) {
+    const size_t size = 2 * graph->nodes.size() + GGML_DEFAULT_GRAPH_SIZE;
+    const ggml_context_ptr memory(ggml_init({ggml_graph_overhead_custom(size, false), nullptr, true}));
+    ggml_cgraph * cgraph = ggml_new_graph_custom(memory.get(), size, false);
+    for (ggml_tensor * node : graph->nodes) {
+        ggml_build_forward_expand(cgraph, node);
+    }
+
+    nlohmann::json nodes = nlohmann::json::array(), matches = nodes, declines = nodes;
+    const Matcher matcher{Switches()};
+    for (int index = 0, covered = -1; index < cgraph->n_nodes; ++index) {
+        Tensor node = cgraph->nodes[index];
+        nodes.push_back({{"name", node->name},
+                         {"op", ggml_op_desc(node)},
+                         {"computes", !is_view(node) && !ggml_is_empty(node)},
+                         {"nvfp4", node->src[0] && node->src[0]->type == GGML_TYPE_NVFP4}});
+        if (index <= covered || is_view(node)) {
+            continue;
+        }
+        const auto match =
+            matcher.find({cgraph, index, {compute_capability, sm_count, shared_bytes}},
+                         [&](const Window & window, const char * reason) {
+                             declines.push_back({{"window", window.name}, {"node", index}, {"reason", reason}});
+                         });
+        if (match) {
+            covered = match->last;
+            for (size_t row = match->window; row <= match->window + match->staged; ++row) {
+                matches.push_back({{"window", window_table()[row].name}, {"first", index}, {"last", covered}});
+            }
+        }
+    }
+    graph->report = nlohmann::json{{"nodes", nodes}, {"matches", matches}, {"declines", declines}}.dump();
+    return graph->report.c_str();
+}

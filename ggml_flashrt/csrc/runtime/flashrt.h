@@ -1,0 +1,25 @@
+// What the patched host calls. This is the overlay's only public header.
+#pragma once
+
+#define FLASHRT_API __attribute__((visibility("default")))
+
+struct CUstream_st;
+struct ggml_cgraph;
+struct ggml_tensor;
+struct flashrt_context;
+
+// What the overlay may ask of the host while a graph runs. Each function gets `backend` back.
+struct flashrt_host {
+    void * backend;
+    CUstream_st * (*stream)(void * backend);
+    bool (*forks)(void * backend, const ggml_tensor * node); // other streams start after this node
+    // Runs a FLASH_ATTN_EXT node on stock's own choice of kernel, or on its F32 vector kernel (F16 heads of 64 or 128).
+    void (*attend)(void * backend, ggml_tensor * node, bool vector);
+};
+
+// One for each CUDA backend context. Null if the overlay is switched off or the GPU is too old for it.
+FLASHRT_API flashrt_context * flashrt_create(int cuda_device, flashrt_host host);
+FLASHRT_API void flashrt_destroy(flashrt_context * context);
+
+// Launches the window that starts at node `first`, and returns how many nodes it covers, or 0.
+FLASHRT_API int flashrt_run(flashrt_context * context, const ggml_cgraph * graph, int first);

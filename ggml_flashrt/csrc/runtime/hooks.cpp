@@ -1,0 +1,85 @@
+#include <set>
+
+#include "core/check.h"
+#include "ggml-impl.h"
+#include "runtime/audit.h"
+#include "runtime/flashrt.h"
+#include "runtime/table.h"
+#include "windows/launchers.h"
+
+using namespace flashrt;
+
+struct flashrt_context {
+    flashrt_host host;
+    Device device;
+    Switches switches;
+    Matcher matcher{switches};
+    Scratch scratch;
+    Audit audit{host};
+    std::vector<long> fired = std::vector<long>(window_table().size());
+    std::set<std::string> said;
+
+    void say_once(const std::string & line) {
+        if (said.insert(line).second) {
+            std::fprintf(stderr, "%s\n", line.c_str());
+        }
+    }
+};
+
+flashrt_context * flashrt_create(int cuda_device, flashrt_host host) {
+    const auto ask = [&](cudaDeviceAttr attribute) {
+        int value;
+        check(cudaDeviceGetAttribute(&value, attribute, cuda_device), "describing the GPU");
+        return value;
+    };
+    const Device device{10 * ask(cudaDevAttrComputeCapabilityMajor) + ask(cudaDevAttrComputeCapabilityMinor),
+                        ask(cudaDevAttrMultiProcessorCount), size_t(ask(cudaDevAttrMaxSharedMemoryPerBlockOptin))};
+    if (Switches().disable || device.compute_capability < 80) {
+        return nullptr;
+    }
+    return new flashrt_context{host, device};
+}
+
+void flashrt_destroy(flashrt_context * context) {
+    if (context && context->switches.stats) {
+        const std::vector<Window> & table = window_table();
+        for (size_t row = 0; row < table.size(); ++row) {
+            std::string extra;
+            if (table[row].match == match_moeffn && table[row].level == Level::exact) {
+                extra = context->fired[row + 1] ? " act_q8=1" : " act_q8=0";
+            }
+            std::fprintf(stderr, "frt-stats %s fired=%ld%s\n", table[row].name, context->fired[row], extra.c_str());
+        }
+        std::fprintf(stderr, "frt-scratch bytes=%zu\n", context->scratch.held_bytes());
+    }
+    delete context;
+}
+
+int flashrt_run(flashrt_context * context, const ggml_cgraph * graph, int first) {
+    if (!context) {
+        return 0;
+    }
+    const flashrt_host & host = context->host;
+    Site site{graph, first, context->device};
+    site.forks = [&](Tensor node) { return host.forks(host.backend, node); };
+    const auto match = context->matcher.find(site, [&](const Window & window, const char * reason) {
+        if (context->switches.debug) {
+            context->say_once(std::string("frt-decline ") + window.name + " at " + graph->nodes[first]->name + ": " +
+                              reason);
+        }
+    });
+    if (!match) {
+        return 0;
+    }
+    const bool pdl = context->switches.pdl && context->device.compute_capability >= 90;
+    const Launch launch{{context->device, host.stream(host.backend), pdl}, context->scratch};
+    if (!context->audit.run(launch, *match, graph->nodes[first])) {
+        context->say_once("flashrt: no GPU memory for scratch, so stock kernels run in place of some windows");
+        return 0;
+    }
+    ++context->fired[match->window];
+    if (match->staged) {
+        ++context->fired[match->window + 1];
+    }
+    return match->last - first + 1;
+}

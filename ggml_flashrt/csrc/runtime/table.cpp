@@ -1,0 +1,76 @@
+#include "runtime/table.h"
+
+#include <algorithm>
+
+namespace flashrt {
+
+const std::vector<Window> & window_table() {
+    constexpr Level exact = Level::exact, reordered = Level::reordered;
+    // clang-format off
+    static const std::vector<Window> table = {
+        {"moeffn",      exact,     1, 1, 1,   match_moeffn,    "routed and shared experts, amax rescale, weighted sum, residual"},
+        {"router",      exact,     1, 1, 1,   nullptr,         "norm, router logits and top-k"},
+        {"denseffn",    exact,     1, 1, 1,   match_denseffn,  "norm, gate, up, SwiGLU, down, residual"},
+        {"lmhead",      exact,     1, 1, 1,   match_lmhead,    "final norm and the LM head"},
+        {"qkv",         exact,     1, 1, 1,   match_qkv,       "norm and the Q, K and V projections"},
+        {"qkrope",      exact,     1, 1, 1,   nullptr,         "Q/K norm, RoPE and the KV store"},
+        {"oproj",       exact,     1, 1, 1,   match_oproj,     "a projection and its residual"},
+        {"matvec",      exact,     1, 1, 1,   match_matvec,    "any NVFP4 MUL_MAT, with scale and bias"},
+        {"matvec_id",   exact,     1, 1, 1,   match_matvec_id, "any NVFP4 MUL_MAT_ID, with scale and bias"},
+
+        {"b_moeffn",    reordered, 1, 2, 128, match_moeffn,    "routed and shared experts, amax rescale, weighted sum, residual"},
+        {"b_router",    reordered, 1, 2, 128, nullptr,         "norm, router logits and top-k"},
+        {"b_denseffn",  reordered, 1, 2, 128, match_denseffn,  "norm, gate, up, SwiGLU, down, residual"},
+        {"b_lmhead",    reordered, 1, 2, 128, match_lmhead,    "final norm and the LM head"},
+        {"b_qkv",       reordered, 1, 2, 128, match_qkv,       "norm and the Q, K and V projections"},
+        {"b_qkrope",    reordered, 1, 2, 128, nullptr,         "Q/K norm, RoPE and the KV store"},
+        {"b_oproj",     reordered, 1, 2, 128, match_oproj,     "a projection and its residual"},
+        {"b_matmul",    reordered, 1, 2, 128, match_matvec,    "any NVFP4 MUL_MAT, with scale and bias"},
+        {"b_matmul_id", reordered, 1, 2, 128, match_matvec_id, "any NVFP4 MUL_MAT_ID, with scale and bias"},
+        {"b_attn",      reordered, 1, 2, 128, match_attention, "decode attention over sequences"},
+    };
+    // clang-format on
+    return table;
+}
+
+Matcher::Matcher(const Switches & switches) : most_attention_sequences_(switches.most_attention_sequences) {
+    for (const Window & window : window_table()) {
+        std::string name = std::string("GGML_FLASHRT_NO_") + window.name;
+        std::transform(name.begin(), name.end(), name.begin(), ::toupper);
+        enabled_.push_back(!switches.disable && !switch_on(name) &&
+                           (window.level == Level::exact || !switches.no_batched));
+    }
+}
+
+static bool has_stage(const Plan & plan) {
+    const auto * normed = std::get_if<NormedPlan>(&plan);
+    const auto * ffn = std::get_if<FfnPlan>(&plan);
+    return (normed && normed->has_heads) || (ffn && ffn->router.data);
+}
+
+std::optional<Match> Matcher::find(Site site, const Declined & declined) const {
+    const std::vector<Window> & table = window_table();
+    site.most_attention_sequences = most_attention_sequences_;
+    for (size_t row = 0; row < table.size(); ++row) {
+        const Window & window = table[row];
+        if (!window.match || !enabled_[row]) {
+            continue;
+        }
+        site.least_tokens = window.least_tokens;
+        site.most_tokens = window.most_tokens;
+        site.exact = window.level == Level::exact;
+        site.with_stage = row + 1 < table.size() && !table[row + 1].match && enabled_[row + 1];
+        site.reason = nullptr;
+        Walk walk(site);
+        Plan plan;
+        if (window.match(walk, plan)) {
+            return Match{row, has_stage(plan), walk.last(), plan};
+        }
+        if (site.reason) {
+            declined(window, site.reason);
+        }
+    }
+    return {};
+}
+
+} // namespace flashrt

@@ -1,0 +1,47 @@
+// The window table. A row gives a window its switch, its statistics and its catalog entry.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "core/switches.h"
+#include "windows/matchers.h"
+
+namespace flashrt {
+
+enum class Level { exact, reordered };
+
+struct Window {
+    const char * name;
+    Level level;
+    int version; // raised when the nodes it covers or its results change
+    int least_tokens, most_tokens;
+    bool (*match)(Walk &, Plan &); // null for a stage: an optional part of the window in the row above
+    const char * summary;
+};
+
+// Wide windows first, since the first match wins.
+const std::vector<Window> & window_table();
+
+struct Match {
+    size_t window; // row in the table
+    bool staged;   // the next row, its stage, fired too
+    int last;      // node
+    Plan plan;
+};
+
+// The table, less what the environment switches off.
+class Matcher {
+public:
+    using Declined = std::function<void(const Window &, const char * reason)>;
+
+    explicit Matcher(const Switches & switches);
+
+    std::optional<Match> find(Site site, const Declined & declined) const;
+
+private:
+    std::vector<bool> enabled_;
+    int most_attention_sequences_;
+};
+
+} // namespace flashrt

@@ -1,0 +1,58 @@
+// Turns a plan into kernel launches.
+#pragma once
+
+#include "core/scratch.h"
+#include "windows/plans.h"
+#include "windows/trace.h"
+
+namespace flashrt {
+
+struct Launch {
+    Queue queue;
+    Scratch & scratch;
+    Trace * trace = nullptr; // if set, batched windows keep their intermediate values and say where
+
+    // Runs `carve` twice: to measure, then on real memory. False if there is none; nothing was launched then.
+    template <typename Carve>
+    bool allocate(Carve carve) const {
+        Carver measure(nullptr);
+        carve(measure);
+        char * base = scratch.reserve(measure.used(), queue.stream);
+        Carver real(base);
+        carve(real);
+        return base != nullptr;
+    }
+};
+
+namespace one_token {
+
+bool run(const Launch & launch, const ProjectionPlan & plan);
+bool run(const Launch & launch, const NormedPlan & plan);
+bool run(const Launch & launch, const FfnPlan & plan);
+
+} // namespace one_token
+
+namespace batched {
+
+bool run(const Launch & launch, const ProjectionPlan & plan);
+bool run(const Launch & launch, const NormedPlan & plan);
+bool run(const Launch & launch, const FfnPlan & plan);
+bool run(const Launch & launch, const AttentionArgs & plan);
+
+} // namespace batched
+
+// False if there was no memory for scratch; nothing was launched then.
+inline bool run(const Launch & launch, const Plan & plan) {
+    return std::visit(
+        [&](const auto & part) {
+            if constexpr (!std::is_same_v<decltype(part), const AttentionArgs &>) {
+                if (part.tokens == 1) {
+                    return one_token::run(launch, part);
+                }
+            }
+            return batched::run(launch, part);
+        },
+        plan);
+}
+
+} // namespace flashrt

@@ -1,0 +1,62 @@
+// b_attn: FLASH_ATTN_EXT with one query for each of several sequences.
+#include "ggml-impl.h"
+#include "windows/matchers.h"
+
+namespace flashrt {
+
+constexpr size_t kMostPartialBytes = size_t(32) << 20;
+
+static bool has_aligned_rows(Tensor t, ggml_type type) {
+    return t->type == type && t->nb[0] == ggml_type_size(type) && is_aligned(t) &&
+           (t->nb[1] | t->nb[2] | t->nb[3]) % 16 == 0;
+}
+
+bool match_attention(Walk & walk, Plan & plan) {
+    Tensor node = walk.take(GGML_OP_FLASH_ATTN_EXT);
+    if (!node || node->src[0]->ne[1] != 1 || !walk.takes_tokens(node->src[0]->ne[3])) {
+        return false;
+    }
+    Tensor q = node->src[0], k = node->src[1], v = node->src[2], mask = node->src[3], sinks = node->src[4],
+           rows = node->src[5];
+    const int head_size = q->ne[0], sequences = q->ne[3];
+    if (sequences > walk.site().most_attention_sequences) {
+        return walk.decline("there are more sequences than FRT_B_ATTN_MAX_SEQ");
+    }
+    if (!has_aligned_rows(q, GGML_TYPE_F32) || !has_aligned_rows(k, GGML_TYPE_F16) ||
+        !has_aligned_rows(v, GGML_TYPE_F16) || !is_aligned(node) || (head_size != 64 && head_size != 128) ||
+        !ggml_are_same_shape(k, v) || k->ne[3] != (rows ? 1 : sequences)) {
+        return walk.decline("the cache is not F16 with heads of 64 or 128");
+    }
+    if (ggml_get_op_params_f32(node, 1) != 0.0f || ggml_get_op_params_f32(node, 2) != 0.0f) {
+        return walk.decline("it has ALiBi or a soft cap");
+    }
+    const int cells = rows ? rows->ne[0] : k->ne[1];
+    if (!mask || mask->type != GGML_TYPE_F16 || mask->ne[0] != cells || mask->ne[2] != 1 || mask->ne[3] != sequences ||
+        cells % AttentionArgs::kSplitCells || (rows && !ggml_is_contiguous(rows))) {
+        return walk.decline("the mask is not one padded row for each sequence");
+    }
+    const auto cache = [&](Tensor t) { return KvCache{data_of<char>(t), t->nb[1], t->nb[2], rows ? 0 : t->nb[3]}; };
+    const AttentionArgs args{head_size,
+                             int(q->ne[2]),
+                             int(k->ne[2]),
+                             sequences,
+                             cells,
+                             ggml_get_op_params_f32(node, 0),
+                             data_of(q),
+                             q->nb[2] / sizeof(float),
+                             q->nb[3] / sizeof(float),
+                             cache(k),
+                             cache(v),
+                             data_of<uint16_t>(mask),
+                             mask->nb[3] / sizeof(uint16_t),
+                             data_of<int32_t>(rows),
+                             data_of(sinks),
+                             data_of(node)};
+    if (args.partials() * (head_size + 2) * sizeof(float) > kMostPartialBytes) {
+        return walk.decline("the splits would need more than 32 MiB of scratch");
+    }
+    plan = args;
+    return walk.seal({node});
+}
+
+} // namespace flashrt

@@ -1,0 +1,18 @@
+// Each matcher starts at the site's first node. On success the walk ends at the window's last node.
+#pragma once
+
+#include "windows/plans.h"
+#include "windows/walk.h"
+
+namespace flashrt {
+
+bool match_matvec(Walk & walk, Plan & plan);
+bool match_matvec_id(Walk & walk, Plan & plan);
+bool match_oproj(Walk & walk, Plan & plan);
+bool match_qkv(Walk & walk, Plan & plan);
+bool match_lmhead(Walk & walk, Plan & plan);
+bool match_denseffn(Walk & walk, Plan & plan);
+bool match_moeffn(Walk & walk, Plan & plan);
+bool match_attention(Walk & walk, Plan & plan);
+
+} // namespace flashrt
