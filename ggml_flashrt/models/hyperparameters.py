@@ -40,6 +40,8 @@ def hyperparameters(preset: Preset) -> Metadata:
 def _flint(preset: Preset) -> Values:
     # Layers 0, 1, 5, 9, ... and the last have full attention and no RoPE.
     windowed = [layer not in (0, preset.layers - 1) and layer % 4 != 1 for layer in range(preset.layers)]
+    if not any(windowed):  # under four layers; the host aborts on a flint model without a windowed layer
+        windowed[-1] = True
     return {
         "leading_dense_block_count": preset.dense_layers,
         "expert_shared_count": preset.shared_width // preset.expert_width,
