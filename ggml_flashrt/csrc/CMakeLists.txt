@@ -5,6 +5,10 @@ file(GLOB sources CONFIGURE_DEPENDS core/*.cpp kernels/*.cu windows/launch_*.cpp
 add_library(ggml-flashrt SHARED ${sources})
 set_target_properties(ggml-flashrt PROPERTIES CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden CUDA_STANDARD 17
                                               CUDA_RUNTIME_LIBRARY Shared)
+# Warpgroup MMA exists only in Hopper's architecture-specific target.
+list(TRANSFORM CMAKE_CUDA_ARCHITECTURES REPLACE "^90(-real)?$" "90a-real" OUTPUT_VARIABLE architectures)
+set_target_properties(ggml-flashrt PROPERTIES CUDA_ARCHITECTURES "${architectures}")
+target_compile_definitions(ggml-flashrt PRIVATE "FLASHRT_SM90A=$<BOOL:$<FILTER:${architectures},INCLUDE,^90a>>")
 # Stock's bits need stock's approximations, and no FMA but those that the source spells out.
 target_compile_options(ggml-flashrt PRIVATE
                        "$<$<COMPILE_LANGUAGE:CUDA>:-use_fast_math;-fmad=false;-expt-relaxed-constexpr>")

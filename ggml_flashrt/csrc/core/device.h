@@ -11,6 +11,7 @@ struct Device {
     int compute_capability; // 90 for Hopper
     int sm_count;
     size_t shared_bytes; // most shared memory that one block may ask for
+    bool wgmma = false;  // it is a Hopper, and the overlay was compiled for sm_90a
 };
 
 // Where kernels go.

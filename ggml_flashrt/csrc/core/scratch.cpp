@@ -1,38 +1,69 @@
 #include "core/scratch.h"
 
+#include <algorithm>
+
 #include "core/check.h"
 
 namespace flashrt {
 
+constexpr size_t kMiB = size_t(1) << 20;
+
 Scratch::~Scratch() {
-    for (char * block : blocks_) {
-        cudaFree(block);
+    for (const Block & block : blocks_) {
+        cudaFree(block.data);
+    }
+}
+
+size_t Scratch::held_bytes() const {
+    size_t bytes = 0;
+    for (const Block & block : blocks_) {
+        bytes += block.bytes;
+    }
+    return bytes;
+}
+
+void Scratch::note_weights(const void * buffer, size_t bytes) {
+    if (weight_buffers_.insert(buffer).second) {
+        weight_bytes_ += bytes;
     }
 }
 
 char * Scratch::reserve(size_t bytes, CUstream_st * stream) {
-    if (!blocks_.empty() && bytes <= capacity_) {
-        return blocks_.back();
-    }
-    cudaStreamCaptureStatus capture;
-    check(cudaStreamIsCapturing(stream, &capture), "asking about graph capture");
-    if (capture != cudaStreamCaptureStatusNone) {
+    cudaStreamCaptureStatus status;
+    check(cudaStreamIsCapturing(stream, &status), "asking about graph capture");
+    const bool capturing = status != cudaStreamCaptureStatusNone;
+    if ((blocks_.empty() || bytes > blocks_.back().bytes) && (capturing || !grow(bytes))) {
         return nullptr;
     }
-    // Powers of two keep all outgrown blocks together smaller than the newest.
-    size_t capacity = size_t(2) << 20;
-    while (capacity < bytes) {
-        capacity *= 2;
+    blocks_.back().captured |= capturing;
+    return blocks_.back().data;
+}
+
+bool Scratch::grow(size_t bytes) {
+    size_t step = 2 * kMiB;
+    while (step < std::min(bytes, 32 * kMiB)) {
+        step *= 2;
     }
-    char * block = nullptr;
-    if (cudaMalloc(&block, capacity) != cudaSuccess) {
+    bytes = round_up(std::max(bytes, step), step);
+    const bool replaces = !blocks_.empty() && !blocks_.back().captured;
+    const size_t kept = held_bytes() - (replaces ? blocks_.back().bytes : 0);
+    size_t free, total;
+    check(cudaMemGetInfo(&free, &total), "asking for free GPU memory");
+    // The host's pool ends the process when it cannot grow, so leave it room.
+    if (kept + bytes > std::max(256 * kMiB, weight_bytes_ / 20) || 2 * bytes + 64 * kMiB > free) {
+        return false;
+    }
+    char * data = nullptr;
+    if (cudaMalloc(&data, bytes) != cudaSuccess) {
         cudaGetLastError(); // or the host's next check would report it
-        return nullptr;
+        return false;
     }
-    blocks_.push_back(block);
-    capacity_ = capacity;
-    held_ += capacity;
-    return block;
+    if (replaces) {
+        check(cudaFree(blocks_.back().data), "freeing scratch"); // waits for the kernels that use it
+        blocks_.pop_back();
+    }
+    blocks_.push_back({data, bytes, false});
+    return true;
 }
 
 } // namespace flashrt

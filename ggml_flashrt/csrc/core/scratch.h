@@ -2,13 +2,14 @@
 #pragma once
 
 #include <cstdint>
+#include <set>
 #include <vector>
 
 #include "core/device.h"
 
 namespace flashrt {
 
-// One for each backend context. It only grows, and keeps outgrown blocks, since captured graphs still use them.
+// One for each backend context. It holds at most 256 MiB or 5% of the weights, whichever is more.
 class Scratch {
 public:
     Scratch() = default;
@@ -16,15 +17,26 @@ public:
     Scratch & operator=(const Scratch &) = delete;
     ~Scratch();
 
-    // Null if the GPU is full, or if growing would allocate while `stream` is being captured.
+    // Counts a buffer of weights towards the limit, once.
+    void note_weights(const void * buffer, size_t bytes);
+
+    // Null past the limit, on a nearly full GPU, or if it would have to grow while `stream` is being captured.
     char * reserve(size_t bytes, CUstream_st * stream);
 
-    size_t held_bytes() const { return held_; }
+    size_t held_bytes() const;
 
 private:
-    std::vector<char *> blocks_;
-    size_t capacity_ = 0;
-    size_t held_ = 0;
+    struct Block {
+        char * data;
+        size_t bytes;
+        bool captured; // a CUDA graph may replay it, so it outlives a larger block
+    };
+
+    bool grow(size_t bytes);
+
+    std::vector<Block> blocks_;
+    std::set<const void *> weight_buffers_;
+    size_t weight_bytes_ = 0;
 };
 
 // Cuts scratch into arrays. With a null base it only measures.

@@ -1,4 +1,4 @@
-// Decode attention on tensor cores: one query for each sequence, over an F16 cache.
+// Attention on tensor cores over an F16 cache: decode, with one query for each sequence, and prefill.
 #pragma once
 
 #include <cstdint>
@@ -15,6 +15,7 @@ struct KvCache {
 
 struct AttentionArgs {
     static constexpr int kSplitCells = 256; // fixed, so that a sequence's sums do not depend on the others
+    static constexpr int kTileCells = 64, kMostTiles = 8192, kRunRows = 128;
 
     int head_size; // 64 or 128
     int heads, kv_heads, sequences;
@@ -27,15 +28,28 @@ struct AttentionArgs {
     size_t mask_stride;
     const int32_t * rows; // [sequences][cells]: each column's cell in a unified cache; optional
     const float * sinks;  // optional
-    float * out;          // [sequences][heads][head_size]
+    float * out;          // [sequences][queries][heads][head_size]
+    int queries = 1;      // of each sequence
+    size_t q_query_stride = 0, mask_query_stride = 0;
 
-    // Scratch, [sequences][heads][splits]: each split's unnormalized output, and its largest score and sum.
-    float * partial_out;
-    float * partial_stats;
+    // Decode's scratch, [sequences][heads][splits]: each split's unnormalized output, and its largest score and sum.
+    float * partial_out = nullptr;
+    float * partial_stats = nullptr;
 
     constexpr int splits() const { return cells / kSplitCells; }
     constexpr size_t partials() const { return size_t(sequences) * heads * splits(); }
+
+    // Prefill's scratch, [sequences][runs][tiles + 1]: the tiles of cells that each run of queries can see.
+    uint16_t * tile_lists = nullptr;
+
+    constexpr int run_queries() const { return kRunRows / (heads / kv_heads); }
+    constexpr int runs() const { return ceil_div(queries, run_queries()); }
+    constexpr int tiles() const { return cells / kTileCells; }
 };
+
 void attend(const Queue & queue, const AttentionArgs & args);
+
+// Needs Hopper.
+void attend_prefill(const Queue & queue, const AttentionArgs & args);
 
 } // namespace flashrt

@@ -10,8 +10,16 @@ namespace flashrt::batched {
 
 using Bf16 = uint16_t;
 
-// A staged row holds BF16 activations in the order that a lane of the matmul needs them. Each chunk of four weight
-// blocks is permuted on its own; the rest of a last, short chunk is never read.
+// Batches beyond this take the wide matmul, which needs Hopper.
+constexpr int kMostNarrowTokens = 128;
+constexpr int kWideGroup = 128;
+
+constexpr bool is_wide(int tokens) {
+    return tokens > kMostNarrowTokens;
+}
+
+// A staged row holds BF16 activations in the order that its matmul decodes weights in. The narrow order permutes each
+// chunk of four weight blocks, and leaves gaps in a last, short one. The wide order permutes each block.
 constexpr int kChunkBlocks = 4;
 constexpr int kChunkValues = kChunkBlocks * kBlockValues;
 
@@ -19,10 +27,20 @@ constexpr int staged_width(int width) {
     return round_up(width, kChunkValues);
 }
 
-constexpr int staged_position(int k) {
+constexpr int staged_position(int k, bool wide = false) {
     const int block = k / 64 % 4, word = k / 16 % 4 * 2 + k / 4 % 2, pair = k % 2 * 2 + k / 8 % 2;
-    return k / kChunkValues * kChunkValues + word * 32 + block * 8 + pair * 2 + k / 2 % 2;
+    const int place = wide ? block * 64 + word / 4 * 32 + pair * 8 + word % 4 * 2 : word * 32 + block * 8 + pair * 2;
+    return k / kChunkValues * kChunkValues + place + k / 2 % 2;
 }
+
+// The column at a place in a block of the wide order.
+constexpr int wide_column(int place) {
+    const int word = place / 32 * 4 + place / 2 % 4, pair = place / 8 % 4;
+    return word / 2 * 16 + word % 2 * 4 + pair / 2 + pair % 2 * 8 + place % 2 * 2;
+}
+
+static_assert(wide_column(staged_position(45, true)) == 45 && wide_column(staged_position(22, true)) == 22,
+              "the two are inverses");
 
 // Pair `token * slots + slot` belongs to one expert. An expert's pairs are cut into groups, each a matmul tile wide.
 // Places are handed out by integer atomics. They vary from run to run, but no result depends on them.
@@ -43,7 +61,7 @@ struct Groups {
     }
 };
 
-// The group size that suits this many pairs.
+// The group size that suits the narrow matmul.
 int group_size(int pairs, int experts);
 
 // Sets the counts to zero, where no router kernel does.
@@ -82,6 +100,7 @@ struct StageArgs {
     Bf16 * staged;
     Routing routing;
     bool constant;
+    bool wide;
 };
 void stage(const Queue & queue, const StageArgs & args);
 
@@ -101,6 +120,9 @@ struct MatmulArgs {
     bool constant = false;
 };
 void matmul(const Queue & queue, const MatmulArgs & args);
+
+// The same for wide batches. Rows come in fours, outputs are aligned to 16 bytes, and only a GLU is staged.
+void wide_matmul(const Queue & queue, const MatmulArgs & args);
 
 // merge(sum over slots of weight * part, plus the shared part).
 struct CombineArgs {

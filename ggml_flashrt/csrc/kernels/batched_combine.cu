@@ -32,9 +32,7 @@ static __global__ void __launch_bounds__(kCombineThreads) combine_quads(const __
     for (int slot = 0; slot < kMaxSlots; ++slot) {
         sum = sum + parts[slot] * weights[slot];
     }
-    reinterpret_cast<float4 *>(args.merge.out)[at] = {
-        apply(args.merge, sum.x, residual.x), apply(args.merge, sum.y, residual.y),
-        apply(args.merge, sum.z, residual.z), apply(args.merge, sum.w, residual.w)};
+    reinterpret_cast<float4 *>(args.merge.out)[at] = apply(args.merge, sum, residual);
 }
 
 void combine(const Queue & queue, const CombineArgs & args) {

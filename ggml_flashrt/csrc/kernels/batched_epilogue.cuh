@@ -32,7 +32,7 @@ public:
         }
         const float4 quad{values[0], values[1], values[2], values[3]};
         if (product_.staged) {
-            store_staged(product_.staged + size_t(column) * staged_width(rows), row, quad);
+            store_staged(product_.staged + size_t(column) * staged_width(rows), row, quad, false);
         }
         if (merge.out && row + 4 <= rows && reinterpret_cast<uintptr_t>(merge.out + at) % 16 == 0) {
             *reinterpret_cast<float4 *>(merge.out + at) = quad;

@@ -77,7 +77,8 @@ static __global__ void __launch_bounds__(kRowThreads + 32) stage_row(const __gri
         for (int i = 0; i < kAhead; ++i) {
             const int quad = first + i * kRowThreads;
             if (quad < quads) {
-                store_staged(args.staged + size_t(blockIdx.x) * staged_width(args.width), 4 * quad, values[i]);
+                store_staged(args.staged + size_t(blockIdx.x) * staged_width(args.width), 4 * quad, values[i],
+                             args.wide);
                 if (args.normed) {
                     reinterpret_cast<float4 *>(args.normed)[start + quad] = values[i];
                 }

@@ -45,18 +45,18 @@ __device__ __forceinline__ void barrier_of() {
     asm volatile("barrier.sync 2, %0;" ::"n"(kThreads) : "memory");
 }
 
+__device__ __forceinline__ uint32_t shared_address(const void * shared) {
+    return __cvta_generic_to_shared(shared);
+}
+
 // Global to shared, 16 bytes, past L1 and without holding a register.
 __device__ __forceinline__ void copy_async(void * shared, const void * global) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(uint32_t(__cvta_generic_to_shared(shared))),
-                 "l"(global)
-                 : "memory");
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)), "l"(global) : "memory");
 }
 
 // The same for rows that start on only 4 bytes.
 __device__ __forceinline__ void copy_word_async(void * shared, const void * global) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(uint32_t(__cvta_generic_to_shared(shared))),
-                 "l"(global)
-                 : "memory");
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(shared)), "l"(global) : "memory");
 }
 
 // `threads` threads copy `bytes`, rounded up to 16.

@@ -78,6 +78,11 @@ __device__ __forceinline__ float apply(const Merge & merge, float x, float resid
     return merge.residual ? x + residual : x;
 }
 
+__device__ __forceinline__ float4 apply(const Merge & merge, float4 x, float4 residual) {
+    return {apply(merge, x.x, residual.x), apply(merge, x.y, residual.y), apply(merge, x.z, residual.z),
+            apply(merge, x.w, residual.w)};
+}
+
 __device__ __forceinline__ float rescale_factor(const Rescale & rescale, float amax) {
     const float log2 = ceilf(apply(rescale.to_log2, __logf(apply(rescale.to_ratio, amax))));
     return __expf(apply(rescale.to_exponent, fminf(fmaxf(log2, rescale.least), rescale.most)));

@@ -71,7 +71,7 @@ PROBE_API const char * frt_graph_match(frt_graph * graph, int compute_capability
             continue;
         }
         const auto match =
-            matcher.find({cgraph, index, {compute_capability, sm_count, shared_bytes}},
+            matcher.find({cgraph, index, {compute_capability, sm_count, shared_bytes, compute_capability == 90}},
                          [&](const Window & window, const char * reason) {
                              declines.push_back({{"window", window.name}, {"node", index}, {"reason", reason}});
                          });

@@ -32,11 +32,12 @@ flashrt_context * flashrt_create(int cuda_device, flashrt_host host) {
         check(cudaDeviceGetAttribute(&value, attribute, cuda_device), "describing the GPU");
         return value;
     };
-    const Device device{10 * ask(cudaDevAttrComputeCapabilityMajor) + ask(cudaDevAttrComputeCapabilityMinor),
-                        ask(cudaDevAttrMultiProcessorCount), size_t(ask(cudaDevAttrMaxSharedMemoryPerBlockOptin))};
+    Device device{10 * ask(cudaDevAttrComputeCapabilityMajor) + ask(cudaDevAttrComputeCapabilityMinor),
+                  ask(cudaDevAttrMultiProcessorCount), size_t(ask(cudaDevAttrMaxSharedMemoryPerBlockOptin))};
     if (Switches().disable || device.compute_capability < 80) {
         return nullptr;
     }
+    device.wgmma = FLASHRT_SM90A && device.compute_capability == 90;
     return new flashrt_context{host, device};
 }
 
@@ -70,6 +71,12 @@ int flashrt_run(flashrt_context * context, const ggml_cgraph * graph, int first)
     });
     if (!match) {
         return 0;
+    }
+    for (int index = first; index <= match->last; ++index) {
+        Tensor weights = graph->nodes[index]->src[0];
+        if (weights && weights->type == GGML_TYPE_NVFP4 && is_constant(weights)) {
+            context->scratch.note_weights(weights->buffer, ggml_backend_buffer_get_size(weights->buffer));
+        }
     }
     const bool pdl = context->switches.pdl && context->device.compute_capability >= 90;
     const Launch launch{{context->device, host.stream(host.backend), pdl}, context->scratch};

@@ -6,6 +6,7 @@ namespace flashrt {
 
 const std::vector<Window> & window_table() {
     constexpr Level exact = Level::exact, reordered = Level::reordered;
+    constexpr int any = 65535; // a grid's limit
     // clang-format off
     static const std::vector<Window> table = {
         {"moeffn",      exact,     1, 1, 1,   match_moeffn,    "routed and shared experts, amax rescale, weighted sum, residual"},
@@ -28,6 +29,17 @@ const std::vector<Window> & window_table() {
         {"b_matmul",    reordered, 1, 2, 128, match_matvec,    "any NVFP4 MUL_MAT, with scale and bias"},
         {"b_matmul_id", reordered, 1, 2, 128, match_matvec_id, "any NVFP4 MUL_MAT_ID, with scale and bias"},
         {"b_attn",      reordered, 1, 2, 128, match_attention, "decode attention over sequences"},
+
+        {"p_moeffn",    reordered, 1, 129, any, match_moeffn,    "routed and shared experts, amax rescale, weighted sum, residual"},
+        {"p_router",    reordered, 1, 129, any, nullptr,         "norm, router logits and top-k"},
+        {"p_denseffn",  reordered, 1, 129, any, match_denseffn,  "norm, gate, up, SwiGLU, down, residual"},
+        {"p_lmhead",    reordered, 1, 129, any, match_lmhead,    "final norm and the LM head"},
+        {"p_qkv",       reordered, 1, 129, any, match_qkv,       "norm and the Q, K and V projections"},
+        {"p_qkrope",    reordered, 1, 129, any, nullptr,         "Q/K norm, RoPE and the KV store"},
+        {"p_oproj",     reordered, 1, 129, any, match_oproj,     "a projection and its residual"},
+        {"p_matmul",    reordered, 1, 129, any, match_matvec,    "any NVFP4 MUL_MAT, with scale and bias"},
+        {"p_matmul_id", reordered, 1, 129, any, match_matvec_id, "any NVFP4 MUL_MAT_ID, with scale and bias"},
+        {"p_attn",      reordered, 1, 129, any, match_attention, "prefill attention over the cells that the mask shows"},
     };
     // clang-format on
     return table;

@@ -16,7 +16,7 @@ static Routing take_routing(Carver & carver, const GivenIds & given, int tokens)
     Groups & groups = routing.groups;
     if (given.ids) {
         groups = {given.experts, given.slots, tokens * given.slots};
-        groups.size = group_size(groups.pairs, groups.experts);
+        groups.size = is_wide(tokens) ? kWideGroup : group_size(groups.pairs, groups.experts);
         groups.counts = carver.take<int32_t>(groups.experts + 1);
         groups.heads = carver.take<Groups::Head>(groups.most());
         groups.members = carver.take<int32_t>(size_t(groups.experts) * groups.pairs);
@@ -26,6 +26,10 @@ static Routing take_routing(Carver & carver, const GivenIds & given, int tokens)
         routing.weights = carver.take<float>(groups.pairs);
     }
     return routing;
+}
+
+static void multiply(const Queue & queue, const MatmulArgs & args) {
+    (is_wide(args.tokens) ? wide_matmul : matmul)(queue, args);
 }
 
 static void record(const Launch & launch, const Trace & trace) {
@@ -46,10 +50,12 @@ bool run(const Launch & launch, const ProjectionPlan & plan) {
     if (plan.given.ids) {
         clear_groups(launch.queue, in.routing.groups);
     }
+    in.wide = is_wide(plan.tokens);
     stage(launch.queue, in);
     const int pairs_per_row = !plan.given.ids ? 0 : plan.row_per_slot ? 1 : slots;
-    matmul(launch.queue,
-           {{{plan.matrix, {}, in.staged, pairs_per_row, plan.merge}}, plan.tokens, in.routing.groups, plan.constant});
+    multiply(
+        launch.queue,
+        {{{plan.matrix, {}, in.staged, pairs_per_row, plan.merge}}, plan.tokens, in.routing.groups, plan.constant});
     record(launch, {{nullptr, in.staged}, {}, nullptr, in.routing.ids});
     return true;
 }
@@ -70,8 +76,9 @@ bool run(const Launch & launch, const NormedPlan & plan) {
         })) {
         return false;
     }
+    in.wide = is_wide(plan.tokens);
     stage(launch.queue, in);
-    matmul(launch.queue, products);
+    multiply(launch.queue, products);
     if (plan.has_heads) {
         finish_heads(launch.queue, heads);
     }
@@ -115,9 +122,10 @@ bool run(const Launch & launch, const FfnPlan & plan) {
     } else if (slots) {
         clear_groups(launch.queue, routing.groups);
     }
+    in.wide = is_wide(plan.tokens);
     stage(launch.queue, in);
-    matmul(launch.queue, {{dense_up, routed_up}, tokens, routing.groups, plan.constant});
-    matmul(launch.queue, {{dense_down, routed_down}, tokens, routing.groups, plan.constant});
+    multiply(launch.queue, {{dense_up, routed_up}, tokens, routing.groups, plan.constant});
+    multiply(launch.queue, {{dense_down, routed_down}, tokens, routing.groups, plan.constant});
     if (slots) {
         combine(launch.queue, {routed_down.merge.out, routing.weights, dense_down.merge.out, plan.routed[2].rows,
                                tokens, slots, plan.merge});
@@ -137,12 +145,16 @@ bool run(const Launch & launch, const FfnPlan & plan) {
 bool run(const Launch & launch, const AttentionArgs & plan) {
     AttentionArgs args = plan;
     if (!launch.allocate([&](Carver & carver) {
-            args.partial_out = carver.take<float>(args.partials() * args.head_size);
-            args.partial_stats = carver.take<float>(args.partials() * 2);
+            if (args.queries == 1) {
+                args.partial_out = carver.take<float>(args.partials() * args.head_size);
+                args.partial_stats = carver.take<float>(args.partials() * 2);
+            } else {
+                args.tile_lists = carver.take<uint16_t>(size_t(args.sequences) * args.runs() * (args.tiles() + 1));
+            }
         })) {
         return false;
     }
-    attend(launch.queue, args);
+    (args.queries == 1 ? attend : attend_prefill)(launch.queue, args);
     return true;
 }
 

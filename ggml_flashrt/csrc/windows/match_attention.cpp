@@ -1,5 +1,6 @@
-// b_attn: FLASH_ATTN_EXT with one query for each of several sequences.
+// b_attn and p_attn: FLASH_ATTN_EXT with one query for each of several sequences, or with many queries.
 #include "ggml-impl.h"
+#include "kernels/batched.h"
 #include "windows/matchers.h"
 
 namespace flashrt {
@@ -11,28 +12,45 @@ static bool has_aligned_rows(Tensor t, ggml_type type) {
            (t->nb[1] | t->nb[2] | t->nb[3]) % 16 == 0;
 }
 
+static bool suits_decode(const Walk & walk, const AttentionArgs & args) {
+    return args.partials() * (args.head_size + 2) * sizeof(float) <= kMostPartialBytes ||
+           walk.decline("the splits would need more than 32 MiB of scratch");
+}
+
+static bool suits_prefill(const Walk & walk, const AttentionArgs & args) {
+    const Device & device = walk.site().device;
+    if (!device.wgmma || args.heads / args.kv_heads > AttentionArgs::kRunRows ||
+        args.tiles() > AttentionArgs::kMostTiles) {
+        return walk.decline("prefill attention needs Hopper, and at most 524,288 cells");
+    }
+    // Stock splits the cache among idle SMs, and this kernel does not.
+    const bool fills_gpu = 2 * args.runs() * args.kv_heads * args.sequences >= device.sm_count;
+    return fills_gpu || args.cells <= 2048 || walk.decline("few queries read a long cache");
+}
+
 bool match_attention(Walk & walk, Plan & plan) {
     Tensor node = walk.take(GGML_OP_FLASH_ATTN_EXT);
-    if (!node || node->src[0]->ne[1] != 1 || !walk.takes_tokens(node->src[0]->ne[3])) {
+    const int tokens = node ? node->ne[2] * node->ne[3] : 0;
+    if (!walk.takes_tokens(tokens) || (node->ne[2] > 1) != batched::is_wide(tokens)) {
         return false;
     }
     Tensor q = node->src[0], k = node->src[1], v = node->src[2], mask = node->src[3], sinks = node->src[4],
            rows = node->src[5];
     const int head_size = q->ne[0], sequences = q->ne[3];
-    if (sequences > walk.site().most_attention_sequences) {
+    if (q->ne[1] == 1 && sequences > walk.site().most_attention_sequences) {
         return walk.decline("there are more sequences than FRT_B_ATTN_MAX_SEQ");
     }
     if (!has_aligned_rows(q, GGML_TYPE_F32) || !has_aligned_rows(k, GGML_TYPE_F16) ||
-        !has_aligned_rows(v, GGML_TYPE_F16) || !is_aligned(node) || (head_size != 64 && head_size != 128) ||
-        !ggml_are_same_shape(k, v) || k->ne[3] != (rows ? 1 : sequences)) {
+        !has_aligned_rows(v, GGML_TYPE_F16) || (head_size != 64 && head_size != 128) || !ggml_are_same_shape(k, v) ||
+        k->ne[3] != (rows ? 1 : sequences)) {
         return walk.decline("the cache is not F16 with heads of 64 or 128");
     }
     if (ggml_get_op_params_f32(node, 1) != 0.0f || ggml_get_op_params_f32(node, 2) != 0.0f) {
         return walk.decline("it has ALiBi or a soft cap");
     }
     const int cells = rows ? rows->ne[0] : k->ne[1];
-    if (!mask || mask->type != GGML_TYPE_F16 || mask->ne[0] != cells || mask->ne[2] != 1 || mask->ne[3] != sequences ||
-        cells % AttentionArgs::kSplitCells || (rows && !ggml_is_contiguous(rows))) {
+    if (!mask || !has_aligned_rows(mask, GGML_TYPE_F16) || mask->ne[0] != cells || mask->ne[2] != 1 ||
+        mask->ne[3] != sequences || cells % AttentionArgs::kSplitCells || (rows && !ggml_is_contiguous(rows))) {
         return walk.decline("the mask is not one padded row for each sequence");
     }
     const auto cache = [&](Tensor t) { return KvCache{data_of<char>(t), t->nb[1], t->nb[2], rows ? 0 : t->nb[3]}; };
@@ -51,9 +69,12 @@ bool match_attention(Walk & walk, Plan & plan) {
                              mask->nb[3] / sizeof(uint16_t),
                              data_of<int32_t>(rows),
                              data_of(sinks),
-                             data_of(node)};
-    if (args.partials() * (head_size + 2) * sizeof(float) > kMostPartialBytes) {
-        return walk.decline("the splits would need more than 32 MiB of scratch");
+                             data_of(node),
+                             int(q->ne[1]),
+                             q->nb[1] / sizeof(float),
+                             mask->nb[1] / sizeof(uint16_t)};
+    if (!(args.queries == 1 ? suits_decode : suits_prefill)(walk, args)) {
+        return false;
     }
     plan = args;
     return walk.seal({node});

@@ -92,9 +92,7 @@ std::optional<ProjectionPart> take_shared(Walk & walk, Tensor in, std::optional<
 
 bool fits(const Walk & walk, const FfnPlan & ffn) {
     if (ffn.tokens > 1) {
-        const auto quads = [](const float * rows) { return reinterpret_cast<uintptr_t>(rows) % 16 == 0; };
-        return (ffn.routed[2].rows % 4 == 0 && quads(ffn.merge.out) && quads(ffn.merge.residual)) ||
-               walk.decline("the output rows are misaligned");
+        return ffn.routed[2].rows % 4 == 0 || walk.decline("the output rows do not come in fours");
     }
     const one_token::MoeDownArgs down{nullptr, nullptr, ffn.gating.slots, ffn.routed[2], ffn.dense[2]};
     const one_token::RouterArgs router{{nullptr, ffn.routed[0].width, ffn.norm}, ffn.router};

@@ -3,6 +3,7 @@
 #include <climits>
 
 #include "ggml-impl.h"
+#include "kernels/batched.h"
 #include "kernels/one_token.h"
 
 namespace flashrt {
@@ -27,7 +28,7 @@ std::optional<NormPart> take_norm(Walk & walk, Tensor source) {
     Tensor in = norm->src[0], weight = mul->src[1];
     // Stock sums in another order unless it can load four values at once.
     if (!is_floats(in, ggml_nelements(norm)) || !is_row(weight, in->ne[0]) || in->ne[0] % 4 ||
-        in->ne[0] > kMaxNormWidth || !is_aligned(in) || !is_aligned(weight) || !is_aligned(norm) || !is_aligned(mul)) {
+        in->ne[0] > kMaxNormWidth || !is_aligned(in) || !is_aligned(weight)) {
         return {};
     }
     walk = ahead;
@@ -105,6 +106,10 @@ std::optional<ProjectionPart> take_projection(Walk & walk, ggml_op op, Tensor so
         walk.decline("an operand is strided, broadcast or misaligned");
         return {};
     }
+    if (batched::is_wide(tokens) && (!walk.site().device.wgmma || weight->ne[1] % 4 || weight->ne[2] > INT16_MAX)) {
+        walk.decline("the prefill matmul needs Hopper, and rows in fours");
+        return {};
+    }
     Tensor scale = take_scale(ahead, out);
     const bool scale_fused = !scale || !walk.site().exact || ahead.stock_fuses(walk, {out});
     Tensor bias = take_bias(ahead, product, out);
@@ -168,7 +173,7 @@ MergePart take_merge(Walk & walk, Tensor branch) {
     Tensor residual = add ? other_operand(add, value) : nullptr;
     // Each thread reads the residual value that it replaces, so only an exact alias is safe.
     if (!is_floats(residual, ggml_nelements(branch)) || !ggml_are_same_shape(residual, value) ||
-        !ahead.precedes(residual) || (overlap(add, residual) && add->data != residual->data)) {
+        !ahead.precedes(residual) || !is_aligned(residual) || (overlap(add, residual) && add->data != residual->data)) {
         return {branch, {data_of(branch), nullptr, false, {}}};
     }
     walk = ahead;

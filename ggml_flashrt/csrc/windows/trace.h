@@ -8,7 +8,7 @@ namespace flashrt {
 // Rows that the device formed in F32 and then rounded for a matmul.
 struct TracedRows {
     const float * exact = nullptr;          // [rows][width]; null for a window's own input, if it has no norm
-    const batched::Bf16 * staged = nullptr; // [rows][staged_width(width)], in staged order
+    const batched::Bf16 * staged = nullptr; // [rows][staged_width(width)], in the order for the plan's tokens
 };
 
 // Device pointers, valid until the next window runs. What a window does not have is null.

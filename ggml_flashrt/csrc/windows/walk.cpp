@@ -26,7 +26,7 @@ Tensor Walk::peek(ggml_op op) const {
 
 Tensor Walk::take(ggml_op op, Tensor source) {
     Tensor node = peek(op);
-    if (!node || node->type != GGML_TYPE_F32 || !ggml_is_contiguous(node) ||
+    if (!node || node->type != GGML_TYPE_F32 || !is_aligned(node) || !ggml_is_contiguous(node) ||
         (source && origin(node->src[0]) != origin(source))) {
         return nullptr;
     }

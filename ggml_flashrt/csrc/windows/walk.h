@@ -37,7 +37,7 @@ public:
     // The next computing node if it has this op, else null.
     Tensor peek(ggml_op op) const;
 
-    // Takes the next node if it has this op, gives F32 rows back to back, and reads all of `source` first.
+    // Takes the next node if it has this op, gives aligned F32 rows back to back, and reads all of `source` first.
     Tensor take(ggml_op op, Tensor source = nullptr);
 
     // Takes the node that peek returned.
