@@ -37,10 +37,10 @@ class Rig:
     def windows(self) -> list[Window]:
         return Probe(self.builds.probe).windows()
 
-    def is_switched_off(self, name: str) -> bool:
-        """Whether the user's settings turn off the window `name`."""
-        switches = [DISABLE_ALL, *(window.switch for window in self.windows if window.name == name)]
-        return any(self.settings.get(switch, "0") not in ("", "0") for switch in switches)
+    def switched_off(self) -> list[str]:
+        """The windows that the user's settings turn off."""
+        switches = {name for name, value in self.settings.items() if value not in ("", "0")}
+        return [window.name for window in self.windows if switches & {DISABLE_ALL, window.switch}]
 
     def variables(self) -> dict[str, str]:
         """The settings, and the inherited variables that steer the host. They reach both builds."""

@@ -55,6 +55,8 @@ def compare(
     else:
         rows = [row for sweep in (SWEEPS if quick else FULL_SWEEPS) for row in measure(rig, model, sweep, bandwidth)]
         click.echo(format_tables(rows, bandwidth))
+        if not quick:
+            click.echo("Batched windows, which prefill may use, sum in another order: the hashes do not cover them.")
     write_report(
         options.json,
         "compare",

@@ -41,11 +41,15 @@ def test_fire_counts_add_up_over_contexts():
 @pytest.mark.parametrize(
     ("family", "windows"),
     [
-        ("flint", "router moeffn denseffn lmhead"),
-        ("qwen3moe", "router moeffn lmhead"),
+        ("flint", "moeffn router denseffn lmhead"),
+        ("qwen3moe", "moeffn router lmhead"),
         ("llama", "denseffn lmhead"),
-        ("granitemoe", "router moeffn"),
+        ("granitemoe", "moeffn router"),
     ],
 )
 def test_expected_windows_follow_the_tensors(tiny_model, family, windows):
     assert expected_windows(check_model(tiny_model(family))) == ["qkv", "qkrope", "oproj", *windows.split()]
+
+
+def test_a_stage_is_not_expected_without_its_window(tiny_model):
+    assert expected_windows(check_model(tiny_model("granitemoe")), ["qkv", "router"]) == ["oproj", "moeffn"]

@@ -59,7 +59,7 @@ def _expected(rig: Rig, model: Model, options: IdentityOptions) -> list[str]:
         return list(options.expect)
     if not rig.builds.devices:
         return []
-    return [name for name in expected_windows(model) if not rig.is_switched_off(name)]
+    return expected_windows(model, rig.switched_off())
 
 
 def _worker_bytes(model: Model, cases: Sequence[Case]) -> int:

@@ -34,7 +34,9 @@ def measure_difference(stock: np.ndarray, flashrt: np.ndarray) -> Difference:
 
 
 def find_culprit(rig: Rig, job: Job, stock: Trace) -> str:
-    """The first window of the table that, turned on with all before it, makes `job` differ from `stock`."""
+    """The first exact window of the table that, turned on with all before it, makes `job` differ from `stock`."""
+
+    windows = [window for window in rig.windows if window.level == "exact"]
 
     def differs(switches: dict[str, str]) -> bool:
         notice(f"Bisecting with {' '.join(switches)}")
@@ -42,12 +44,12 @@ def find_culprit(rig: Rig, job: Job, stock: Trace) -> str:
         return trace.hashes != stock.hashes
 
     def differs_with_first(count: int) -> bool:
-        return differs({window.switch: "1" for window in rig.windows[count:]})
+        return differs({window.switch: "1" for window in windows[count:]})
 
     # With all windows on it is known to differ.
-    count = bisect_left(range(len(rig.windows)), True, key=differs_with_first)
+    count = bisect_left(range(len(windows)), True, key=differs_with_first)
     if count:
-        return f"window {rig.windows[count - 1].name}"
+        return f"window {windows[count - 1].name}"
     if differs({DISABLE_ALL: "1"}):
         return f"no window: it differs even with {DISABLE_ALL}=1"
     return "no window: it differs with all of them off, so look at the host patches"

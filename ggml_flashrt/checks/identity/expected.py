@@ -1,24 +1,29 @@
 """Which windows must fire at one token, judged from a model's tensors and not by the overlay."""
 
-from ggml_flashrt.models.inspect import Model
-from ggml_flashrt.models.tensors import HEAD
+from collections.abc import Collection
+from itertools import takewhile
 
-# Windows, and the matrices that one block must hold in NVFP4 for them.
-BLOCK_WINDOWS = (
+from ggml_flashrt.models.inspect import Model
+
+# A window with any stage that runs only as part of it, and the matrices that must be NVFP4 in one block for them.
+NEEDS = (
     (("qkv", "qkrope"), ("attn_q", "attn_k", "attn_v")),
     (("oproj",), ("attn_output",)),
-    (("router", "moeffn"), ("ffn_gate_exps", "ffn_up_exps", "ffn_down_exps")),
+    (("moeffn", "router"), ("ffn_gate_exps", "ffn_up_exps", "ffn_down_exps")),
     (("denseffn",), ("ffn_gate", "ffn_up", "ffn_down")),
+    (("lmhead",), ("output",)),
 )
 
 
-def expected_windows(model: Model) -> list[str]:
-    nvfp4 = {tensor.name for tensor in model.tensors if tensor.type == "NVFP4"}
-    blocks = {name.rsplit(".", 2)[0] for name in nvfp4}
-    expected = [
+def expected_windows(model: Model, switched_off: Collection[str] = ()) -> list[str]:
+    blocks: dict[str, set[str]] = {}
+    for tensor in model.tensors:
+        if tensor.type == "NVFP4":
+            block, _, matrix = tensor.name.removesuffix(".weight").rpartition(".")
+            blocks.setdefault(block, set()).add(matrix)
+    return [
         window
-        for windows, matrices in BLOCK_WINDOWS
-        if any(all(f"{block}.{matrix}.weight" in nvfp4 for matrix in matrices) for block in blocks)
-        for window in windows
+        for windows, matrices in NEEDS
+        if any(held.issuperset(matrices) for held in blocks.values())
+        for window in takewhile(lambda name: name not in switched_off, windows)
     ]
-    return [*expected, "lmhead"] if HEAD in nvfp4 else expected
