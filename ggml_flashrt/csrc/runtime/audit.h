@@ -9,10 +9,23 @@ namespace flashrt {
 
 class Audit {
 public:
-    explicit Audit(const flashrt_host &) {}
+    explicit Audit(const flashrt_host & host);
 
     // Runs the match, which starts at node `first`. False as for `run`.
-    bool run(const Launch & launch, const Match & match, Tensor /*first*/) { return flashrt::run(launch, match.plan); }
+    bool run(const Launch & launch, const Match & match, Tensor first);
+
+private:
+    bool wants_reference(const Match & match) const;
+    bool can_read(const Queue & queue);
+    bool run_against_reference(const Launch & launch, const Match & match);
+
+    flashrt_host host_;
+    bool reference_;
+    int attention_period_; // 0 or less: never
+    bool attention_vector_;
+    std::vector<int> checked_calls_; // for each row of the table
+    long attention_calls_ = 0;
+    bool said_capturing_ = false;
 };
 
 } // namespace flashrt

@@ -1,0 +1,88 @@
+// Decode attention, one sequence at a time.
+#include "reference/attention.h"
+
+#include <cmath>
+
+#include "reference/steps.h"
+
+namespace flashrt::reference {
+
+static std::vector<float> decode_halves(const std::vector<uint16_t> & halves) {
+    return decode(GGML_TYPE_F16, halves.data(), halves.size());
+}
+
+static std::vector<float> read_mask(const Memory & memory, const AttentionArgs & plan, int sequence) {
+    return decode_halves(memory.read(plan.mask + sequence * plan.mask_stride, plan.cells));
+}
+
+std::vector<uint16_t> gather_cache(const Memory & memory, const AttentionArgs & plan, const KvCache & cache,
+                                   int sequence) {
+    const std::vector<float> mask = read_mask(memory, plan, sequence);
+    const Indices rows = memory.read(plan.rows ? plan.rows + size_t(sequence) * plan.cells : nullptr, plan.cells);
+    Indices columns, cells;
+    for (int column = 0; column < plan.cells; ++column) {
+        const int cell = plan.rows ? rows[column] : column;
+        if (mask[column] != -INFINITY && cell >= 0) {
+            columns.push_back(column);
+            cells.push_back(cell);
+        }
+    }
+    std::vector<uint16_t> gathered(size_t(plan.cells) * plan.kv_heads * plan.head_size);
+    const int together = cache.head_stride == plan.head_size * sizeof(uint16_t) ? plan.kv_heads : 1;
+    const size_t width = size_t(together) * plan.head_size;
+    for (int head = 0; head < plan.kv_heads; head += together) {
+        const char * start = cache.data + sequence * cache.sequence_stride + head * cache.head_stride;
+        const std::vector<uint16_t> halves = memory.gather(reinterpret_cast<const uint16_t *>(start), cells, width,
+                                                           cache.cell_stride / sizeof(uint16_t));
+        for (size_t i = 0; i < columns.size(); ++i) {
+            std::copy_n(&halves[i * width], width,
+                        &gathered[(size_t(columns[i]) * plan.kv_heads + head) * plan.head_size]);
+        }
+    }
+    return gathered;
+}
+
+// `keys` and `values` point at this head's part of the first column.
+static Row attend_head(const AttentionArgs & plan, const Row & query, const float * keys, const float * values,
+                       const std::vector<float> & mask, double sink) {
+    const size_t stride = size_t(plan.kv_heads) * plan.head_size;
+    Row scores(plan.cells);
+    for (int column = 0; column < plan.cells; ++column) {
+        scores[column] = plan.scale * dot(keys + column * stride, query) + mask[column];
+    }
+    const double top = std::max(sink, *std::max_element(scores.begin(), scores.end()));
+    double total = std::exp(sink - top);
+    for (double & score : scores) {
+        score = std::exp(score - top);
+        total += score;
+    }
+    Row out(plan.head_size);
+    for (int column = 0; column < plan.cells; ++column) {
+        for (int i = 0; i < plan.head_size; ++i) {
+            out[i] += scores[column] / total * values[column * stride + i];
+        }
+    }
+    return out;
+}
+
+TokenCheck prepare_token(const Memory & memory, const AttentionArgs & plan, int sequence) {
+    const std::vector<float> mask = read_mask(memory, plan, sequence);
+    const std::vector<float> keys = decode_halves(gather_cache(memory, plan, plan.k, sequence));
+    const std::vector<float> values = decode_halves(gather_cache(memory, plan, plan.v, sequence));
+    const Row sinks = plan.sinks ? memory.row(plan.sinks, 0, plan.heads) : Row(plan.heads, -INFINITY);
+    std::vector<Row> heads;
+    for (int head = 0; head < plan.heads; ++head) {
+        const float * query = plan.q + sequence * plan.q_sequence_stride + head * plan.q_head_stride;
+        const int start = head / (plan.heads / plan.kv_heads) * plan.head_size;
+        heads.push_back(
+            attend_head(plan, memory.row(query, 0, plan.head_size), &keys[start], &values[start], mask, sinks[head]));
+    }
+    return [=](Inspection & inspection) {
+        for (int head = 0; head < plan.heads; ++head) {
+            const Row got = inspection.memory.row(plan.out, size_t(sequence) * plan.heads + head, plan.head_size);
+            inspection.report("attention").compare_to_largest(got, heads[head], kAttentionLimit);
+        }
+    };
+}
+
+} // namespace flashrt::reference

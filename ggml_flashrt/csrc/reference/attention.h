@@ -1,0 +1,16 @@
+// What the checks of attention share.
+#pragma once
+
+#include "kernels/attention.h"
+#include "reference/memory.h"
+
+namespace flashrt::reference {
+
+// The largest difference that passes, relative to the largest value of its head.
+constexpr double kAttentionLimit = 1e-5;
+
+// One sequence's part of `cache`, as F16 [mask column][KV head][head_size]. Masked columns are zero.
+std::vector<uint16_t> gather_cache(const Memory & memory, const AttentionArgs & plan, const KvCache & cache,
+                                   int sequence);
+
+} // namespace flashrt::reference

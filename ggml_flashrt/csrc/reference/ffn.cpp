@@ -1,0 +1,78 @@
+// A dense FFN, routed experts, or both side by side.
+#include <cmath>
+
+#include "reference/routing.h"
+#include "reference/steps.h"
+
+namespace flashrt::reference {
+
+// Checks a hidden row and its rounding, and returns what the down projection read.
+static Row check_glu(Inspection & inspection, const std::string & stage, const Matrix * matrices, int expert,
+                     const Row & in, const TracedRows & hidden, size_t row) {
+    auto & [memory, trace, wide, sampler, report] = inspection;
+    const int width = matrices[0].rows;
+    const Indices channels = sampler.channels(width);
+    const Row gate = project(memory, matrices[0], expert, in, channels);
+    Row want = project(memory, matrices[1], expert, in, channels);
+    for (size_t i = 0; i < want.size(); ++i) {
+        want[i] *= gate[i] / (1 + std::exp(-gate[i]));
+    }
+    report(stage).compare(memory.pick(hidden.exact, row, width, channels), want);
+    return check_rounding(inspection, stage + "-rounding", memory.row(hidden.exact, row, width), hidden.staged, row);
+}
+
+// The graph's amax rescale divides a hidden row by a factor and multiplies the product by it again, so it drops out.
+static void check_experts(Inspection & inspection, const FfnPlan & plan, int token, const Route & route, const Row & in,
+                          const Row & residual) {
+    auto & [memory, trace, wide, sampler, report] = inspection;
+    const int width = plan.routed[2].rows;
+    const Indices channels = sampler.channels(width);
+    Row sum(channels.size());
+    const auto add_part = [&](const char * stage, const Matrix & down, int expert, const Row & hidden,
+                              const float * parts, size_t row, double weight) {
+        const Row part = inspection.memory.pick(parts, row, width, channels);
+        inspection.report(stage).compare(part, project(inspection.memory, down, expert, hidden, channels));
+        for (size_t i = 0; i < sum.size(); ++i) {
+            sum[i] += weight * part[i];
+        }
+    };
+    for (size_t slot = 0; slot < route.experts.size(); ++slot) {
+        const size_t pair = size_t(token) * plan.gating.slots + slot;
+        const int expert = route.experts[slot];
+        const Row hidden = check_glu(inspection, "moe-glu", plan.routed, expert, in, trace.routed_hidden, pair);
+        add_part("moe-part", plan.routed[2], expert, hidden, trace.routed_parts, pair, route.weights[slot]);
+    }
+    if (plan.dense[0].data) {
+        const Row hidden = check_glu(inspection, "moe-shglu", plan.dense, 0, in, trace.dense_hidden, token);
+        add_part("moe-shpart", plan.dense[2], 0, hidden, trace.shared_part, token, 1);
+    }
+    check_merge(memory, report("moe-sum"), plan.merge, token, width, channels, sum, residual);
+}
+
+TokenCheck prepare_token(const Memory & memory, const FfnPlan & plan, int token) {
+    const int slots = plan.gating.slots;
+    const Matrix * matrices = slots ? plan.routed : plan.dense;
+    const int width = matrices[0].width;
+    const Row normed = normalize(memory, plan.norm, memory.row(plan.x, token, width), width);
+    const Row residual = memory.row(plan.merge.residual, token, matrices[2].rows);
+    const Route given = plan.given_weights ? Route{given_experts(memory, plan.given, token),
+                                                   memory.row(plan.given_weights, token, slots)}
+                                           : Route{};
+    return [=](Inspection & inspection) {
+        auto & [memory, trace, wide, sampler, report] = inspection;
+        const Row exact = plan.norm.weight ? memory.row(trace.input.exact, token, width) : normed;
+        if (plan.norm.weight) {
+            report("norm", plan.router.data != nullptr).compare(exact, normed);
+        }
+        const Route route = plan.router.data ? check_routing(inspection, plan, token, exact) : given;
+        const Row in = check_rounding(inspection, "rounding", exact, trace.input.staged, token);
+        if (slots) {
+            check_experts(inspection, plan, token, route, in, residual);
+        } else {
+            const Row hidden = check_glu(inspection, "glu", plan.dense, 0, in, trace.dense_hidden, token);
+            check_product(inspection, report("down"), plan.dense[2], 0, hidden, plan.merge, token, residual);
+        }
+    };
+}
+
+} // namespace flashrt::reference

@@ -1,0 +1,92 @@
+// A norm, its projections, and what follows them head by head.
+#include <cmath>
+
+#include "reference/steps.h"
+
+namespace flashrt::reference {
+namespace {
+
+// Where a token's heads go.
+struct Place {
+    int position = 0;
+    int64_t cache_row = 0;
+};
+
+// The device forms its angles with stock's fast math. Products and the range reduction cost 2^-21 of the angle. The
+// logarithm of `theta_scale` is off by up to 2^-22, which the pair's index multiplies. Sine and cosine add 1e-6.
+double angle_error(double theta, int pair) {
+    return std::abs(theta) * (0x1p-21 + pair * 0x1p-22 * std::log(2.0)) + 1e-6;
+}
+
+// Turns every head of `x`. Returns how far the device's angles may move each value.
+Row rotate(const Memory & memory, const Rope & rope, int position, int head_size, Row & x) {
+    const int pairs = rope.dims / 2;
+    const Row factors = memory.row(rope.freq_factors, 0, pairs);
+    const double gain = rope.attn_factor * (rope.ext_factor != 0 ? 1 - 0.1 * std::log(double(rope.freq_scale)) : 1);
+    Row slack(x.size());
+    for (int pair = 0; pair < pairs; ++pair) {
+        const double plain =
+            position * std::pow(double(rope.theta_scale), pair) / (factors.empty() ? 1 : factors[pair]);
+        const double along = (pair - double(rope.ramp[0])) / std::max(0.001, double(rope.ramp[1]) - rope.ramp[0]);
+        const double unscaled = rope.ext_factor * (1 - std::clamp(along, 0.0, 1.0));
+        const double theta = plain * (unscaled + (1 - unscaled) * rope.freq_scale);
+        const double cosine = gain * std::cos(theta), sine = gain * std::sin(theta);
+        for (size_t head = 0; head < x.size(); head += head_size) {
+            const size_t a = head + (rope.neox ? pair : 2 * pair), b = a + (rope.neox ? pairs : 1);
+            const double first = x[a], second = x[b];
+            x[a] = first * cosine - second * sine;
+            x[b] = first * sine + second * cosine;
+            slack[a] = slack[b] = std::hypot(x[a], x[b]) * angle_error(theta, pair);
+        }
+    }
+    return slack;
+}
+
+// Rounding to F16 costs at most 2^-11 of a value, which the usual rule allows.
+Row stored_heads(const Memory & memory, const HeadOps & ops, int token, const Place & place, int width) {
+    if (!ops.cache_rows) {
+        return memory.row(static_cast<const float *>(ops.out), token, width);
+    }
+    const std::vector<char> bytes =
+        memory.read(static_cast<const char *>(ops.out) + place.cache_row * ops.cache_row_bytes, 2 * size_t(width));
+    const std::vector<float> values = decode(GGML_TYPE_F16, bytes.data(), width);
+    return {values.begin(), values.end()};
+}
+
+void check_heads(const Memory & memory, Tally & tally, const HeadOps & ops, int token, const Place & place,
+                 const Row & product) {
+    Row want = normalize(memory, ops.norm, product, ops.head_size);
+    const Row slack = ops.rope.positions ? rotate(memory, ops.rope, place.position, ops.head_size, want) : Row{};
+    tally.compare(stored_heads(memory, ops, token, place, want.size()), want, slack);
+}
+
+} // namespace
+
+TokenCheck prepare_token(const Memory & memory, const NormedPlan & plan, int token) {
+    const int width = plan.matrices[0].width;
+    const Row normed = normalize(memory, plan.norm, memory.row(plan.x, token, width), width);
+    std::vector<Place> places;
+    for (const HeadOps & ops : plan.heads.ops) {
+        places.push_back({ops.rope.positions ? memory.read(ops.rope.positions + token, 1)[0] : 0,
+                          ops.cache_rows ? memory.read(ops.cache_rows + token, 1)[0] : 0});
+    }
+    return [=](Inspection & inspection) {
+        auto & [memory, trace, wide, sampler, report] = inspection;
+        // Where the graph wants a value, look there, and not where the trace says.
+        const Row exact = memory.row(plan.normed ? plan.normed : trace.input.exact, token, width);
+        report("norm").compare(exact, normed);
+        const Row in = check_rounding(inspection, "rounding", exact, trace.input.staged, token);
+        for (int i = 0; i < 3 && plan.matrices[i].data; ++i) {
+            const HeadOps & ops = plan.heads.ops[i];
+            const std::string number = std::to_string(i + 1);
+            float * products = plan.has_heads ? const_cast<float *>(trace.products[i]) : static_cast<float *>(ops.out);
+            check_product(inspection, report("product-" + number), plan.matrices[i], 0, in, {products}, token);
+            if (plan.has_heads) {
+                check_heads(memory, report("heads-" + number, true), ops, token, places[i],
+                            memory.row(products, token, plan.matrices[i].rows));
+            }
+        }
+    };
+}
+
+} // namespace flashrt::reference

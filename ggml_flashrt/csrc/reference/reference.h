@@ -1,0 +1,37 @@
+// The double-precision reference for reordered windows. It shares no arithmetic with the kernels.
+//
+// Each stage is recomputed from the device's own result of the stage before, so that one rounding cannot hide or
+// excuse a later fault.
+#pragma once
+
+#include <deque>
+
+#include "reference/tally.h"
+#include "windows/plans.h"
+#include "windows/trace.h"
+
+namespace flashrt::reference {
+
+struct Stage {
+    std::string name;
+    bool optional; // it belongs to the window's optional part, which has a table row of its own
+    Tally tally;
+};
+
+// Stages, in the order in which they were first named.
+struct Report {
+    std::deque<Stage> stages;
+
+    Tally & operator()(const std::string & name, bool optional = false);
+};
+
+// Call it once the window has run.
+using Check = std::function<Report(const Trace &)>;
+
+// Call it before the window runs: it saves what the window may overwrite. `seed` chooses the samples.
+Check prepare(const Memory & memory, const Plan & plan, unsigned seed);
+
+// Tokens, or for attention, sequences.
+int token_count(const Plan & plan);
+
+} // namespace flashrt::reference

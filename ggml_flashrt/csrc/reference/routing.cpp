@@ -1,0 +1,96 @@
+#include "reference/routing.h"
+
+#include <cfloat>
+#include <cmath>
+
+#include "reference/steps.h"
+
+namespace flashrt::reference {
+namespace {
+
+struct Score {
+    double probability;
+    double key;  // what the choice goes by
+    double blur; // how far F32 may have moved the key
+};
+
+Row router_logits(const Memory & memory, const FfnPlan & plan, const Row & normed) {
+    const ggml_type type = plan.router.bf16 ? GGML_TYPE_BF16 : GGML_TYPE_F32;
+    const size_t count = plan.gating.experts * normed.size();
+    const auto bytes = memory.read(static_cast<const char *>(plan.router.data), count * ggml_type_size(type));
+    const std::vector<float> weights = decode(type, bytes.data(), count);
+    Row logits;
+    for (size_t first = 0; first < count; first += normed.size()) {
+        logits.push_back(dot(&weights[first], normed));
+    }
+    return logits;
+}
+
+std::vector<Score> score(const Memory & memory, const Gating & gating, const Row & logits) {
+    const Row bias = memory.row(gating.bias, 0, gating.experts);
+    const double top = *std::max_element(logits.begin(), logits.end());
+    double total = 0;
+    for (double logit : logits) {
+        total += std::exp(logit - top);
+    }
+    std::vector<Score> scores;
+    for (double logit : logits) {
+        const double exponent = gating.sigmoid ? -logit : logit - top;
+        const double p = gating.sigmoid ? 1 / (1 + std::exp(exponent)) : std::exp(exponent) / total;
+        const double key = p + (gating.bias ? bias[scores.size()] : 0);
+        // A fast F32 exp is off by about 2 + 2|x| ULPs. The division and the bias add theirs, and tiny values flush.
+        const double ulps = 2 + (2 + 2 * std::abs(exponent)) * (gating.sigmoid ? 1 - p : 1);
+        scores.push_back({p, key, FLT_EPSILON * (ulps * p + std::abs(key)) + FLT_MIN});
+    }
+    return scores;
+}
+
+// Each slot must hold the best expert that is left. False if one holds no expert at all.
+bool check_choice(Tally & tally, const std::vector<Score> & scores, const Indices & experts) {
+    std::vector<bool> taken(scores.size());
+    for (int expert : experts) {
+        if (expert < 0 || size_t(expert) >= scores.size()) {
+            tally.count(false);
+            return false;
+        }
+        bool best = !taken[expert];
+        for (size_t other = 0; other < scores.size(); ++other) {
+            best &= taken[other] || scores[other].key - scores[expert].key <= scores[other].blur + scores[expert].blur;
+        }
+        tally.count(best);
+        taken[expert] = true;
+    }
+    return true;
+}
+
+Row weigh(const Gating & gating, const std::vector<Score> & scores, const Indices & experts) {
+    double total = 0;
+    for (int expert : experts) {
+        total += scores[expert].probability;
+    }
+    const double divisor = gating.normalize ? std::max(total, double(gating.least_sum)) : 1;
+    Row weights;
+    for (int expert : experts) {
+        weights.push_back(scores[expert].probability / divisor * gating.factor);
+    }
+    return weights;
+}
+
+} // namespace
+
+Route check_routing(Inspection & inspection, const FfnPlan & plan, int token, const Row & normed) {
+    auto & [memory, trace, wide, sampler, report] = inspection;
+    const int slots = plan.gating.slots;
+    const Row logits = memory.row(trace.logits, token, plan.gating.experts);
+    report("logits", true).compare(logits, router_logits(memory, plan, normed));
+
+    const std::vector<Score> scores = score(memory, plan.gating, logits);
+    const Route route{memory.read(trace.ids + size_t(token) * slots, slots), memory.row(trace.weights, token, slots)};
+    if (!check_choice(report("ids", true), scores, route.experts)) {
+        return {};
+    }
+    report("weights", true).compare(route.weights, weigh(plan.gating, scores, route.experts));
+    return route;
+}
+
+} // namespace flashrt::reference

@@ -1,0 +1,85 @@
+#include "reference/steps.h"
+
+#include <cmath>
+#include <numeric>
+
+namespace flashrt::reference {
+
+std::vector<float> decode(ggml_type type, const void * data, size_t count) {
+    std::vector<float> values(count);
+    if (type == GGML_TYPE_F32) {
+        std::copy_n(static_cast<const float *>(data), count, values.begin());
+    } else {
+        ggml_get_type_traits(type)->to_float(data, values.data(), count);
+    }
+    return values;
+}
+
+double dot(const float * weights, const Row & in) {
+    return std::inner_product(in.begin(), in.end(), weights, 0.0);
+}
+
+Row normalize(const Memory & memory, const Norm & norm, Row x, int width) {
+    const Row weight = memory.row(norm.weight, 0, width);
+    for (auto run = x.begin(); norm.weight && run != x.end(); run += width) {
+        const double rms = std::sqrt(std::inner_product(run, run + width, run, 0.0) / width + norm.eps);
+        for (int i = 0; i < width; ++i) {
+            run[i] *= weight[i] / rms;
+        }
+    }
+    return x;
+}
+
+Row check_rounding(Inspection & inspection, const std::string & stage, const Row & exact, const batched::Bf16 * staged,
+                   size_t row) {
+    const int width = exact.size(), stride = batched::staged_width(width);
+    const std::vector<batched::Bf16> bits = inspection.memory.read(staged + row * stride, stride);
+    Row got(width), want(width);
+    long flips = 0;
+    for (int i = 0; i < width; ++i) {
+        const ggml_bf16_t stored{bits[batched::staged_position(i, inspection.wide)]},
+            nearest = ggml_fp32_to_bf16(float(exact[i]));
+        got[i] = ggml_bf16_to_fp32(stored);
+        want[i] = ggml_bf16_to_fp32(nearest);
+        flips += got[i] != want[i];
+    }
+    Tally & tally = inspection.report(stage);
+    tally.compare_to_largest(got, want, 0);
+    tally.flips = tally.flips.value_or(0) + flips;
+    return got;
+}
+
+Row project(const Memory & memory, const Matrix & matrix, int expert, const Row & in, const Indices & channels) {
+    const size_t row_bytes = ggml_row_size(GGML_TYPE_NVFP4, matrix.width);
+    const std::vector<uint8_t> bytes =
+        memory.gather(matrix.data + size_t(expert) * matrix.rows * row_bytes, channels, row_bytes, row_bytes);
+    const std::vector<float> weights = decode(GGML_TYPE_NVFP4, bytes.data(), channels.size() * matrix.width);
+    const double scale = matrix.scale ? memory.row(matrix.scale, expert, 1)[0] : 1;
+    Row out = matrix.bias ? memory.pick(matrix.bias, expert, matrix.rows, channels) : Row(channels.size());
+    for (size_t i = 0; i < out.size(); ++i) {
+        out[i] += scale * dot(&weights[i * matrix.width], in);
+    }
+    return out;
+}
+
+void check_merge(const Memory & memory, Tally & tally, const Merge & merge, size_t row, int width,
+                 const Indices & channels, Row values, const Row & residual) {
+    for (size_t i = 0; i < values.size(); ++i) {
+        values[i] = merge.scaled ? values[i] * merge.affine.factor + merge.affine.offset : values[i];
+        values[i] += merge.residual ? residual[channels[i]] : 0;
+    }
+    tally.compare(memory.pick(merge.out, row, width, channels), values);
+}
+
+void check_product(Inspection & inspection, Tally & tally, const Matrix & matrix, int expert, const Row & in,
+                   const Merge & merge, size_t row, const Row & residual) {
+    const Indices channels = inspection.sampler.channels(matrix.rows);
+    check_merge(inspection.memory, tally, merge, row, matrix.rows, channels,
+                project(inspection.memory, matrix, expert, in, channels), residual);
+}
+
+Indices given_experts(const Memory & memory, const GivenIds & given, int token) {
+    return given.ids ? memory.read(given.ids + size_t(token) * given.stride, given.slots) : Indices{0};
+}
+
+} // namespace flashrt::reference

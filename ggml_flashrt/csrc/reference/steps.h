@@ -1,0 +1,35 @@
+// The steps that several windows have.
+#pragma once
+
+#include "ggml.h"
+#include "reference/windows.h"
+
+namespace flashrt::reference {
+
+// Values of any ggml type, through ggml's own decoder.
+std::vector<float> decode(ggml_type type, const void * data, size_t count);
+
+double dot(const float * weights, const Row & in);
+
+// RMS norm of each run of `width` values. Without a norm, `x` itself.
+Row normalize(const Memory & memory, const Norm & norm, Row x, int width);
+
+// Checks that a staged row is `exact` rounded to the nearest BF16, and returns the staged values.
+Row check_rounding(Inspection & inspection, const std::string & stage, const Row & exact, const batched::Bf16 * staged,
+                   size_t row);
+
+// The chosen channels of an expert's matrix times `in`, with scale and bias.
+Row project(const Memory & memory, const Matrix & matrix, int expert, const Row & in, const Indices & channels);
+
+// Compares the chosen channels of a row of `merge.out` with the merge of `values`. `residual` is a whole row.
+void check_merge(const Memory & memory, Tally & tally, const Merge & merge, size_t row, int width,
+                 const Indices & channels, Row values, const Row & residual);
+
+// Checks sampled channels of a row of `merge.out`, which is `matrix` times `in`, merged.
+void check_product(Inspection & inspection, Tally & tally, const Matrix & matrix, int expert, const Row & in,
+                   const Merge & merge, size_t row, const Row & residual = {});
+
+// A token's experts; for a dense matrix, expert 0 alone.
+Indices given_experts(const Memory & memory, const GivenIds & given, int token);
+
+} // namespace flashrt::reference
