@@ -1,0 +1,65 @@
+"""The command of harness/host_reference.py."""
+
+from pathlib import Path
+
+import click
+
+from ggml_flashrt.checks.host_reference import check_reference
+from ggml_flashrt.checks.reference_lines import format_runs
+from ggml_flashrt.checks.report import write_report
+from ggml_flashrt.checks.text import mixed_text, read_text_file
+from ggml_flashrt.cli.entry import conclude
+from ggml_flashrt.cli.options import PATH, CheckOptions, check_options
+from ggml_flashrt.errors import UserError
+from ggml_flashrt.models.inspect import check_model
+
+LEAST_TOKENS = 4  # the overlay checks no smaller batch
+
+
+@click.command(context_settings={"show_default": True})
+@click.option("-m", "--model", "path", type=PATH, required=True, help="A GGUF with NVFP4 tensors.")
+@click.option("-f", "--file", type=PATH, help="UTF-8 text instead of the built-in one, repeated or cut to size.")
+@click.option(
+    "--ub",
+    "ubatches",
+    type=click.IntRange(LEAST_TOKENS),
+    multiple=True,
+    default=(8, 24, 64),
+    metavar="N",
+    help="Tokens in a batch. May be repeated.",
+)
+@click.option("-c", "--context", type=click.IntRange(256, 2**17), default=2048, metavar="N", help="Tokens in a run.")
+@click.option(
+    "--sequences",
+    type=click.IntRange(LEAST_TOKENS, 128),
+    multiple=True,
+    default=(8, 64),
+    metavar="N",
+    help="Sequences in the check of attention. May be repeated.",
+)
+@click.option("--no-attention", is_flag=True, help="Leave out the check of attention.")
+@check_options
+def host_reference(
+    options: CheckOptions,
+    path: Path,
+    file: Path | None,
+    ubatches: tuple[int, ...],
+    context: int,
+    sequences: tuple[int, ...],
+    no_attention: bool,
+) -> None:
+    """Check the reordered windows, stage by stage, against a double-precision reference."""
+    if max(ubatches) > context:
+        raise UserError(
+            f"a context of {context} cannot hold a batch of {max(ubatches)}; use -c {max(ubatches)} or more."
+        )
+    model = check_model(path)
+    if all(tensor.type != "NVFP4" for tensor in model.tensors):
+        raise UserError(f"{path} has no NVFP4 tensor to check; convert it with `ggml-flashrt quantize`.")
+    text = read_text_file(file) if file else mixed_text()
+    rig = options.open_rig()
+    results = check_reference(rig, model, text, ubatches, context, () if no_attention else sequences)
+    click.echo(format_runs(results))
+    passed = not any(result.problems for result in results)
+    write_report(options.json, "host-reference", rig, passed=passed, model=str(path), context=context, runs=results)
+    conclude(passed)
