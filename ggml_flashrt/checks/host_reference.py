@@ -28,7 +28,7 @@ def check_reference(
         file = Path(folder, "text.txt")
         length = 2 * context * CHARACTERS_A_TOKEN  # llama-perplexity wants two contexts of tokens
         file.write_text((text * (length // len(text) + 1))[:length], encoding="utf-8")
-        runs = [perplexity_run(rig, model, file, ubatch, context) for ubatch in ubatches]
+        runs = [perplexity_run(rig, model, file, ubatch, context, attention=bool(sequences)) for ubatch in ubatches]
         if sequences and ATTENTION_WINDOW not in rig.switched_off():
             runs += [attention_run(model, sequences, unified) for unified in (False, True)]
         results = []

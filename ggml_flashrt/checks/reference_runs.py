@@ -13,6 +13,7 @@ from ggml_flashrt.models.inspect import Model
 COMMON_ARGUMENTS = "-ngl 99 -fa on -ctk f16 -ctv f16"
 REFERENCE_ON = {"FRT_B_HREF": "1", "GGML_CUDA_DISABLE_GRAPHS": "1"}
 ATTENTION_WINDOW = "b_attn"
+PREFILL_ATTENTION = "p_attn"
 ATTENTION_PROMPT = 520  # three splits of the cache, and more than a sliding window of 512
 ATTENTION_STEPS = 8
 CELLS_A_SEQUENCE = 768
@@ -28,7 +29,7 @@ class Run:
     sequences: tuple[int, ...] = ()  # attention must be compared with stock's vector kernel at each
 
 
-def perplexity_run(rig: Rig, model: Model, text: Path, ubatch: int, context: int) -> Run:
+def perplexity_run(rig: Rig, model: Model, text: Path, ubatch: int, context: int, attention: bool) -> Run:
     # Only the second half of the context asks for logits, so the LM head may see smaller batches.
     head_tokens = max(min(start + ubatch, context) - max(start, context // 2) for start in range(0, context, ubatch))
     off = rig.switched_off()
@@ -40,6 +41,8 @@ def perplexity_run(rig: Rig, model: Model, text: Path, ubatch: int, context: int
             reordered[name] = row["name"]
     without_form = [window.name for window in rig.windows if window.name not in reordered]
     windows = tuple(reordered[name] for name in expected_windows(model, without_form))
+    if attention and reordered.get("attn") == PREFILL_ATTENTION:
+        windows += (PREFILL_ATTENTION,)
     sizes = f"{COMMON_ARGUMENTS} -c {context} --chunks 1 -b {context} -ub {ubatch} --no-warmup"
     arguments = ("-m", str(model.files[0]), "-f", str(text), *sizes.split())
     return Run(f"-ub {ubatch}", "llama-perplexity", arguments, REFERENCE_ON, windows)

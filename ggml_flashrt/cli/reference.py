@@ -37,7 +37,7 @@ LEAST_TOKENS = 4  # the overlay checks no smaller batch
     metavar="N",
     help="Sequences in the check of attention. May be repeated.",
 )
-@click.option("--no-attention", is_flag=True, help="Leave out the check of attention.")
+@click.option("--no-attention", is_flag=True, help="Expect no attention window, and skip its runs.")
 @check_options
 def host_reference(
     options: CheckOptions,

@@ -100,9 +100,9 @@ def test_a_run_is_stopped_once_all_calls_are_in_and_no_line_is_lost(check, last,
 
 
 def test_prefill_sizes_expect_the_prefill_windows(check):
-    done = check("--ub", 200, "-c", 256, "--no-attention", log="")
+    done = check("--ub", 200, "-c", 256, log="")
     silent = [line.split()[2] for line in done.stdout.splitlines() if line.endswith("printed no line")]
-    assert silent == ["p_qkv", "p_qkrope", "p_oproj", "p_denseffn", "b_lmhead"]
+    assert silent == ["p_qkv", "p_qkrope", "p_oproj", "p_denseffn", "b_lmhead", "p_attn"]
 
 
 def test_a_window_that_is_switched_off_is_not_expected(check):
@@ -136,7 +136,7 @@ def test_what_cannot_run_gets_one_line(check, arguments, planted, message):
 def test_the_real_programs_accept_the_arguments(host, tiny_model, tmp_path):
     model, text = check_model(tiny_model("granitemoe")), tmp_path / "text"
     text.write_text(mixed_text()[:5000], encoding="utf-8")
-    expected = [(perplexity_run(Rig(host), model, text, 24, 256), "Final estimate")]
+    expected = [(perplexity_run(Rig(host), model, text, 24, 256, True), "Final estimate")]
     expected += [(attention_run(model, [2], unified), "|   1056 |") for unified in (False, True)]
     for run, result in expected:
         done = subprocess.run([host.stock / run.program, *run.arguments], capture_output=True, text=True)

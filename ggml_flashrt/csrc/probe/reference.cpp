@@ -48,7 +48,7 @@ FROM_JSON(ProjectionPlan, tokens, x, row_per_slot, matrix, given, merge)
 FROM_JSON(NormedPlan, tokens, x, norm, normed, matrices, heads, has_heads)
 FROM_JSON(FfnPlan, tokens, x, norm, router, gating, given, given_weights, dense, routed, merge)
 FROM_JSON(AttentionArgs, head_size, heads, kv_heads, sequences, cells, scale, q, q_head_stride, q_sequence_stride, k, v,
-          mask, mask_stride, rows, sinks, out)
+          mask, mask_stride, rows, sinks, out, queries, q_query_stride, mask_query_stride)
 FROM_JSON(TracedRows, exact, staged)
 FROM_JSON(Trace, input, products, logits, ids, weights, dense_hidden, routed_hidden, shared_part, routed_parts)
 
@@ -81,10 +81,13 @@ PROBE_API int frt_staged_order(int tokens, int width, int32_t * places) {
     return batched::staged_width(width);
 }
 
-// `window` stands in for the kernels. Returns a JSON list of stages, valid until the thread's next call.
+// `window` stands in for the kernels, and the plan may list stock's output under "stock".
+// Returns a JSON list of stages, valid until the thread's next call.
 PROBE_API const char * frt_reference_check(const char * plan, const char * trace, unsigned seed, void (*window)()) {
     const reference::Memory memory([](void * to, const void * from, size_t bytes) { std::memcpy(to, from, bytes); });
-    const reference::Check finish = reference::prepare(memory, parse_plan(json::parse(plan)), seed);
+    const json fields = json::parse(plan);
+    const reference::Check finish =
+        reference::prepare(memory, parse_plan(fields), seed, fields.value("stock", std::vector<float>()));
     window();
     json stages = json::array();
     for (const reference::Stage & stage : finish(parse<Trace>(json::parse(trace))).stages) {

@@ -1,4 +1,4 @@
-// Decode attention, one sequence at a time.
+// Attention, one query at a time.
 #include "reference/attention.h"
 
 #include <cmath>
@@ -65,7 +65,11 @@ static Row attend_head(const AttentionArgs & plan, const Row & query, const floa
     return out;
 }
 
-TokenCheck prepare_token(const Memory & memory, const AttentionArgs & plan, int sequence) {
+TokenCheck prepare_token(const Memory & memory, const AttentionArgs & whole, int token) {
+    const int sequence = token / whole.queries;
+    AttentionArgs plan = whole; // with this token as its first query
+    plan.q += token % whole.queries * whole.q_query_stride;
+    plan.mask += token % whole.queries * whole.mask_query_stride;
     const std::vector<float> mask = read_mask(memory, plan, sequence);
     const std::vector<float> keys = decode_halves(gather_cache(memory, plan, plan.k, sequence));
     const std::vector<float> values = decode_halves(gather_cache(memory, plan, plan.v, sequence));
@@ -79,8 +83,8 @@ TokenCheck prepare_token(const Memory & memory, const AttentionArgs & plan, int 
     }
     return [=](Inspection & inspection) {
         for (int head = 0; head < plan.heads; ++head) {
-            const Row got = inspection.memory.row(plan.out, size_t(sequence) * plan.heads + head, plan.head_size);
-            inspection.report("attention").compare_to_largest(got, heads[head], kAttentionLimit);
+            const Row got = inspection.memory.row(plan.out, size_t(token) * plan.heads + head, plan.head_size);
+            inspection.report("attention").compare_to_largest(got, heads[head], inspection.attention_limit);
         }
     };
 }

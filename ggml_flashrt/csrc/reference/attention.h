@@ -9,7 +9,8 @@ namespace flashrt::reference {
 // The largest difference that passes, relative to the largest value of its head.
 constexpr double kAttentionLimit = 1e-5;
 
-// One sequence's part of `cache`, as F16 [mask column][KV head][head_size]. Masked columns are zero.
+// One sequence's part of `cache`, as F16 [mask column][KV head][head_size]. Columns that its first query
+// cannot see are zero.
 std::vector<uint16_t> gather_cache(const Memory & memory, const AttentionArgs & plan, const KvCache & cache,
                                    int sequence);
 

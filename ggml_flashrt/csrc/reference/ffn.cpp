@@ -9,9 +9,10 @@ namespace flashrt::reference {
 // Checks a hidden row and its rounding, and returns what the down projection read.
 static Row check_glu(Inspection & inspection, const std::string & stage, const Matrix * matrices, int expert,
                      const Row & in, const TracedRows & hidden, size_t row) {
-    auto & [memory, trace, wide, sampler, report] = inspection;
+    const Memory & memory = inspection.memory;
+    Report & report = inspection.report;
     const int width = matrices[0].rows;
-    const Indices channels = sampler.channels(width);
+    const Indices channels = inspection.sampler.channels(width);
     const Row gate = project(memory, matrices[0], expert, in, channels);
     Row want = project(memory, matrices[1], expert, in, channels);
     for (size_t i = 0; i < want.size(); ++i) {
@@ -24,14 +25,16 @@ static Row check_glu(Inspection & inspection, const std::string & stage, const M
 // The graph's amax rescale divides a hidden row by a factor and multiplies the product by it again, so it drops out.
 static void check_experts(Inspection & inspection, const FfnPlan & plan, int token, const Route & route, const Row & in,
                           const Row & residual) {
-    auto & [memory, trace, wide, sampler, report] = inspection;
+    const Memory & memory = inspection.memory;
+    const Trace & trace = inspection.trace;
+    Report & report = inspection.report;
     const int width = plan.routed[2].rows;
-    const Indices channels = sampler.channels(width);
+    const Indices channels = inspection.sampler.channels(width);
     Row sum(channels.size());
     const auto add_part = [&](const char * stage, const Matrix & down, int expert, const Row & hidden,
                               const float * parts, size_t row, double weight) {
-        const Row part = inspection.memory.pick(parts, row, width, channels);
-        inspection.report(stage).compare(part, project(inspection.memory, down, expert, hidden, channels));
+        const Row part = memory.pick(parts, row, width, channels);
+        report(stage).compare(part, project(memory, down, expert, hidden, channels));
         for (size_t i = 0; i < sum.size(); ++i) {
             sum[i] += weight * part[i];
         }
@@ -59,7 +62,9 @@ TokenCheck prepare_token(const Memory & memory, const FfnPlan & plan, int token)
                                                    memory.row(plan.given_weights, token, slots)}
                                            : Route{};
     return [=](Inspection & inspection) {
-        auto & [memory, trace, wide, sampler, report] = inspection;
+        const Memory & memory = inspection.memory;
+        const Trace & trace = inspection.trace;
+        Report & report = inspection.report;
         const Row exact = plan.norm.weight ? memory.row(trace.input.exact, token, width) : normed;
         if (plan.norm.weight) {
             report("norm", plan.router.data != nullptr).compare(exact, normed);

@@ -71,7 +71,9 @@ TokenCheck prepare_token(const Memory & memory, const NormedPlan & plan, int tok
                           ops.cache_rows ? memory.read(ops.cache_rows + token, 1)[0] : 0});
     }
     return [=](Inspection & inspection) {
-        auto & [memory, trace, wide, sampler, report] = inspection;
+        const Memory & memory = inspection.memory;
+        const Trace & trace = inspection.trace;
+        Report & report = inspection.report;
         // Where the graph wants a value, look there, and not where the trace says.
         const Row exact = memory.row(plan.normed ? plan.normed : trace.input.exact, token, width);
         report("norm").compare(exact, normed);

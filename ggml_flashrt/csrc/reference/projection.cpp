@@ -17,7 +17,8 @@ TokenCheck prepare_token(const Memory & memory, const ProjectionPlan & plan, int
                          memory.row(plan.merge.residual, out_row, plan.matrix.rows)});
     }
     return [plan, pairs](Inspection & inspection) {
-        auto & [memory, trace, wide, sampler, report] = inspection;
+        const Trace & trace = inspection.trace;
+        Report & report = inspection.report;
         for (const Pair & pair : pairs) {
             const Row in = check_rounding(inspection, "rounding", pair.x, trace.input.staged, pair.in_row);
             check_product(inspection, report("product"), plan.matrix, pair.expert, in, plan.merge, pair.out_row,

@@ -1,5 +1,9 @@
 #include "reference/reference.h"
 
+#include <cmath>
+#include <cstring>
+
+#include "reference/attention.h"
 #include "reference/windows.h"
 
 namespace flashrt::reference {
@@ -17,7 +21,7 @@ int token_count(const Plan & plan) {
     return std::visit(
         [](const auto & part) {
             if constexpr (std::is_same_v<decltype(part), const AttentionArgs &>) {
-                return part.sequences;
+                return part.sequences * part.queries;
             } else {
                 return part.tokens;
             }
@@ -25,19 +29,35 @@ int token_count(const Plan & plan) {
         plan);
 }
 
-Check prepare(const Memory & memory, const Plan & plan, unsigned seed) {
+static Report inspect(const std::vector<TokenCheck> & checks, Inspection inspection) {
+    for (const TokenCheck & check : checks) {
+        check(inspection);
+    }
+    return inspection.report;
+}
+
+// How far from the doubles attention would be, had it written `values` to `out`.
+static Tally measure(const std::vector<TokenCheck> & checks, const float * out, const std::vector<float> & values) {
+    const Memory memory([&](void * to, const void * from, size_t bytes) {
+        std::memcpy(to, &values[static_cast<const float *>(from) - out], bytes);
+    });
+    return inspect(checks, {memory, {}, false, Sampler(0), {}, INFINITY}).stages.front().tally;
+}
+
+Check prepare(const Memory & memory, const Plan & plan, unsigned seed, const std::vector<float> & stock) {
     Sampler sampler(seed);
     std::vector<TokenCheck> checks;
     for (int token : sampler.tokens(token_count(plan))) {
         checks.push_back(std::visit([&](const auto & part) { return prepare_token(memory, part, token); }, plan));
     }
-    return [memory, wide = batched::is_wide(token_count(plan)), sampler, checks](const Trace & trace) {
-        Inspection inspection{memory, trace, wide, sampler, {}};
-        for (const TokenCheck & check : checks) {
-            check(inspection);
-        }
-        return inspection.report;
-    };
+    Report report;
+    double limit = kAttentionLimit;
+    if (!stock.empty()) {
+        report("attention-stock") = measure(checks, std::get<AttentionArgs>(plan).out, stock);
+        limit = std::max(limit, report("attention-stock").worst);
+    }
+    const bool wide = batched::is_wide(token_count(plan));
+    return [=](const Trace & trace) { return inspect(checks, {memory, trace, wide, sampler, report, limit}); };
 }
 
 } // namespace flashrt::reference

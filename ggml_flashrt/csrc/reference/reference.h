@@ -29,9 +29,9 @@ struct Report {
 using Check = std::function<Report(const Trace &)>;
 
 // Call it before the window runs: it saves what the window may overwrite. `seed` chooses the samples.
-Check prepare(const Memory & memory, const Plan & plan, unsigned seed);
+// Prefill attention also takes stock's output, and may be as far from the doubles as that is.
+Check prepare(const Memory & memory, const Plan & plan, unsigned seed, const std::vector<float> & stock = {});
 
-// Tokens, or for attention, sequences.
 int token_count(const Plan & plan);
 
 } // namespace flashrt::reference

@@ -79,7 +79,9 @@ Row weigh(const Gating & gating, const std::vector<Score> & scores, const Indice
 } // namespace
 
 Route check_routing(Inspection & inspection, const FfnPlan & plan, int token, const Row & normed) {
-    auto & [memory, trace, wide, sampler, report] = inspection;
+    const Memory & memory = inspection.memory;
+    const Trace & trace = inspection.trace;
+    Report & report = inspection.report;
     const int slots = plan.gating.slots;
     const Row logits = memory.row(trace.logits, token, plan.gating.experts);
     report("logits", true).compare(logits, router_logits(memory, plan, normed));

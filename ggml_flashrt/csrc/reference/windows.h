@@ -13,6 +13,7 @@ struct Inspection {
     bool wide; // the order of staged rows
     Sampler sampler;
     Report report;
+    double attention_limit;
 };
 
 using TokenCheck = std::function<void(Inspection &)>;
@@ -21,6 +22,6 @@ using TokenCheck = std::function<void(Inspection &)>;
 TokenCheck prepare_token(const Memory & memory, const ProjectionPlan & plan, int token);
 TokenCheck prepare_token(const Memory & memory, const NormedPlan & plan, int token);
 TokenCheck prepare_token(const Memory & memory, const FfnPlan & plan, int token);
-TokenCheck prepare_token(const Memory & memory, const AttentionArgs & plan, int sequence);
+TokenCheck prepare_token(const Memory & memory, const AttentionArgs & plan, int token);
 
 } // namespace flashrt::reference

@@ -37,18 +37,16 @@ Audit::Audit(const flashrt_host & host)
 
 bool Audit::run(const Launch & launch, const Match & match, Tensor first) {
     const auto * attention = std::get_if<AttentionArgs>(&match.plan);
-    const bool against_stock =
-        attention && attention_period_ > 0 && ++attention_calls_ % attention_period_ == 0 && can_read(launch.queue);
+    const bool against_stock = attention && attention->queries == 1 && attention_period_ > 0 &&
+                               ++attention_calls_ % attention_period_ == 0 && can_read(launch.queue);
     // Stock goes first, since our output may overwrite the queries.
     const std::vector<float> stock = against_stock
                                          ? stock_attention(host_, launch.queue, *attention, first, attention_vector_)
                                          : std::vector<float>();
 
-    const bool ran = wants_reference(match) && can_read(launch.queue) ? run_against_reference(launch, match)
+    const bool ran = wants_reference(match) && can_read(launch.queue) ? run_against_reference(launch, match, first)
                                                                       : flashrt::run(launch, match.plan);
-    if (against_stock && stock.empty()) {
-        std::fprintf(stderr, "flashrt: no GPU memory for FRT_ATTNDEC_CHECK, so a call went unchecked\n");
-    } else if (against_stock && ran) {
+    if (ran && !stock.empty()) {
         std::fprintf(stderr, "frt-attncheck %s call %ld %s-%dseq %s\n", window_table()[match.window].name,
                      attention_calls_, attention_vector_ ? "vec" : "stock", attention->sequences,
                      compare_attention(launch.queue, *attention, stock, attention_vector_).text().c_str());
@@ -72,9 +70,16 @@ bool Audit::can_read(const Queue & queue) {
     return status == cudaStreamCaptureStatusNone;
 }
 
-bool Audit::run_against_reference(const Launch & launch, const Match & match) {
+bool Audit::run_against_reference(const Launch & launch, const Match & match, Tensor first) {
+    std::vector<float> stock;
+    if (const auto * attention = std::get_if<AttentionArgs>(&match.plan); attention && attention->queries > 1) {
+        stock = stock_attention(host_, launch.queue, *attention, first, false);
+        if (stock.empty()) {
+            return flashrt::run(launch, match.plan);
+        }
+    }
     const reference::Check finish =
-        reference::prepare(device_memory(launch.queue), match.plan, checked_calls_[match.window]);
+        reference::prepare(device_memory(launch.queue), match.plan, checked_calls_[match.window], stock);
     Trace trace;
     if (!flashrt::run(Launch{launch.queue, launch.scratch, &trace}, match.plan)) {
         return false;

@@ -17,7 +17,7 @@ public:
 private:
     bool wants_reference(const Match & match) const;
     bool can_read(const Queue & queue);
-    bool run_against_reference(const Launch & launch, const Match & match);
+    bool run_against_reference(const Launch & launch, const Match & match, Tensor first);
 
     flashrt_host host_;
     bool reference_;

@@ -55,6 +55,7 @@ std::vector<float> stock_attention(const flashrt_host & host, const Queue & queu
     const auto out = allocate<float>(ggml_nelements(node));
     const auto caches = allocate<uint16_t>(2 * halves);
     if (!out || (gathers && !caches)) {
+        std::fprintf(stderr, "flashrt: no GPU memory for stock's attention, so a call goes unchecked\n");
         return {};
     }
     ggml_tensor twin = *node, k{}, v{};

@@ -12,7 +12,7 @@ namespace flashrt {
 reference::Memory device_memory(const Queue & queue);
 
 // What stock's kernel gives for `node`, which `plan` describes. The graph's memory stays as it is.
-// Empty if the GPU has no room for the work.
+// Empty, with a notice, if the GPU has no room for the work.
 std::vector<float> stock_attention(const flashrt_host & host, const Queue & queue, const AttentionArgs & plan,
                                    Tensor node, bool vector);
 
