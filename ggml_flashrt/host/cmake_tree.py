@@ -12,7 +12,9 @@ from ggml_flashrt.cache import cache_dir
 from ggml_flashrt.console import notice
 from ggml_flashrt.host.tools import failure, require, run_quietly
 
-QUIET_LINE = re.compile(r"ninja: no work to do|\[\d+/\d+\] Re-checking globbed")
+STEP = re.compile(r"\[\d+/\d+\] |ninja: |FAILED: ")
+# Steps that run, and talk, even when everything is up to date.
+IDLE_STEP = re.compile(r"no work to do|Re-checking globbed|Provisioning UI assets")
 
 
 def host_options(source: Path, commit: str, archs: Sequence[str], toolkit: Path | None) -> dict[str, str]:
@@ -73,6 +75,7 @@ class CMakeTree:
     def build(self, targets: Sequence[str]) -> None:
         """Build `targets`, passing on progress and compiler messages."""
         messages = []
+        idle = False
         with subprocess.Popen(
             [self._cmake, "--build", self.work, "--target", *targets],
             env=self._environment,
@@ -82,7 +85,9 @@ class CMakeTree:
             errors="replace",
         ) as process:
             for line in process.stdout or ():
-                if not QUIET_LINE.match(line):
+                if STEP.match(line):
+                    idle = bool(IDLE_STEP.search(line))
+                if not idle:
                     notice(line.rstrip())
                 if not line.startswith("["):
                     messages.append(line)

@@ -14,7 +14,7 @@ def test_serve_becomes_llama_server_on_loopback(host, command_line, tiny_model):
             assert address[1].startswith("127.0.0.1:")
             assert Path(f"/proc/{server.pid}/exe").resolve() == host.flashrt / "llama-server"
             client = HTTPConnection(address[1], timeout=120)
-            request = {"prompt": "Hello", "n_predict": 4, "ignore_eos": True, "grammar": "root ::= [a-z]+"}
+            request = {"prompt": "Hello", "n_predict": 4, "ignore_eos": True, "temperature": 0}
             client.request("POST", "/completion", json.dumps(request))
             assert json.load(client.getresponse())["tokens_predicted"] == 4
         finally:

@@ -24,7 +24,8 @@ from ggml_flashrt.host.binding import Model, load_binding, load_model
 from ggml_flashrt.host.builds import Builds
 from ggml_flashrt.host.probe import Probe
 
-THREADS = min(8, len(os.sched_getaffinity(0)))
+# Half the cores, as two workers may run at once, and ggml spins while it waits for a thread that has no core.
+THREADS = min(8, (len(os.sched_getaffinity(0)) + 1) // 2)
 CHARACTERS_A_TOKEN = 16  # more than any tokenizer averages; spares tokenizing text that is never read
 PROGRESS_SECONDS = 15
 
