@@ -86,14 +86,15 @@ def _open_entry(request: BuildRequest) -> Iterator["_Entry"]:
     target = "sm" + "_".join(archs) if archs else "cpu"
     root = cache_dir() / "builds" / f"{commit}-{target}-{_digest(origin, toolkit)[:8]}"
     with locked(root), tempfile.TemporaryDirectory() as scratch:
-        yield _Entry(root, origin, host_options(root / "source", commit, archs, toolkit), Path(scratch))
+        options = host_options(root / "source", commit, archs, toolkit)
+        yield _Entry(root, origin, CMakeTree(root, toolkit), options, Path(scratch))
 
 
 class _Entry:
-    def __init__(self, root: Path, origin: Path, options: Mapping[str, str], scratch: Path) -> None:
+    def __init__(self, root: Path, origin: Path, tree: CMakeTree, options: Mapping[str, str], scratch: Path) -> None:
         self._root = root
         self._options = options
-        self._tree = CMakeTree(root)
+        self._tree = tree
         self._pristine = list_files(origin)
         # Applied first, so that a bad patch is reported before the long stock build.
         patches = host_patches()

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from ggml_flashrt.errors import UserError
-from ggml_flashrt.host.tools import run_quietly
+from ggml_flashrt.host.tools import prepend_path, run_quietly
 
 PROGRAMS = (
     "llama-server",
@@ -78,4 +78,4 @@ class Builds:
 
 def library_path(build: Path) -> dict[str, str]:
     """The setting that keeps another llama.cpp on the user's library path from standing in for `build`'s own."""
-    return {"LD_LIBRARY_PATH": os.pathsep.join(filter(None, [str(build), os.environ.get("LD_LIBRARY_PATH")]))}
+    return prepend_path("LD_LIBRARY_PATH", build)

@@ -10,7 +10,7 @@ from pathlib import Path
 from ggml_flashrt import layout
 from ggml_flashrt.cache import cache_dir
 from ggml_flashrt.console import notice
-from ggml_flashrt.host.tools import failure, require, run_quietly
+from ggml_flashrt.host.tools import failure, prepend_path, require, run_quietly
 
 STEP = re.compile(r"\[\d+/\d+\] |ninja: |FAILED: ")
 # Steps that run, and talk, even when everything is up to date.
@@ -44,7 +44,7 @@ def host_options(source: Path, commit: str, archs: Sequence[str], toolkit: Path 
 class CMakeTree:
     """The build tree `work` of one cache entry."""
 
-    def __init__(self, entry: Path) -> None:
+    def __init__(self, entry: Path, toolkit: Path | None) -> None:
         # Imported here because a bundle runs without them.
         import cmake
         import ninja
@@ -60,6 +60,9 @@ class CMakeTree:
             "CCACHE_BASEDIR": str(entry),
             "CCACHE_NOHASHDIR": "1",
         }
+        if toolkit is not None:
+            # CMake takes the toolkit's link folders from nvcc's output, and loses them if the path has a space.
+            self._environment |= prepend_path("LIBRARY_PATH", toolkit / "lib64")
 
     def configure(self, options: Mapping[str, str]) -> None:
         """Configure from an empty CMake cache, so that no earlier option lingers. Objects are kept."""

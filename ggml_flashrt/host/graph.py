@@ -75,6 +75,10 @@ class Graph:
             [Decline(**decline) for decline in report["declines"]],
         )
 
+    def spread(self) -> None:
+        """Give every node memory of its own, much as the CUDA backend does for the nodes that it fuses."""
+        self._library.frt_graph_spread(self._handle)
+
     def alias(self, node: int, onto: int, offset: int = 0) -> None:
         """Move a node's memory to `offset` bytes past another's, as an allocator might."""
         self._library.frt_graph_alias(self._handle, node, onto, offset)

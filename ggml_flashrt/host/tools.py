@@ -1,5 +1,6 @@
 """Running the outside programs that a build needs."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -18,6 +19,11 @@ def require(program: str, package: str) -> str:
     if path is None:
         raise UserError(f"{program} is not installed; install it (on Debian or Ubuntu: apt-get install {package}).")
     return path
+
+
+def prepend_path(variable: str, folder: Path) -> dict[str, str]:
+    """The setting that puts `folder` first on the search path in `variable`."""
+    return {variable: os.pathsep.join(filter(None, [str(folder), os.environ.get(variable)]))}
 
 
 def cause(output: str) -> str:
