@@ -1,8 +1,8 @@
 // Split-KV decode attention. A block reads one split of one KV head once, for up to eight query heads.
 //
 // The MMA's 16 rows hold the eight heads twice, as high and low F16 halves of Q and then of P, which keeps about 20
-// bits. K and V go from global memory straight into fragments: an MMA sums over k in any order, and its columns can
-// be any values, so each lane loads 16 bytes in a row.
+// bits. An MMA sums over k in any order, and its columns can be any values, so a lane takes K and V in pieces of 16
+// bytes. It copies its own pieces to shared memory, two tiles ahead, and needs no barrier to read them.
 #include <cuda_fp16.h>
 
 #include <cfloat>
@@ -38,9 +38,20 @@ __device__ __forceinline__ float joined(const float (&sums)[4], int i) {
 }
 
 template <int kHeadSize>
+union WarpMemory {
+    struct {
+        uint4 keys[2][kHeadSize / 32][32], values[4][kHeadSize / 64][32];
+    } stages[2];
+    struct {
+        float out[kGroup][kHeadSize + 4];
+        float2 stats[kGroup];
+    } result;
+};
+
+template <int kHeadSize>
 __global__ void __launch_bounds__(32 * kWarps, 3) attend_split(const __grid_constant__ AttentionArgs args) {
-    __shared__ __align__(16) float warp_out[kWarps][kGroup][kHeadSize + 4];
-    __shared__ float2 warp_stats[kWarps][kGroup];
+    extern __shared__ __align__(16) char memory[];
+    auto * const shared = reinterpret_cast<WarpMemory<kHeadSize> *>(memory);
     const int warp = warp_index(), lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
     const int ratio = args.heads / args.kv_heads, passes = ceil_div(ratio, kGroup);
     const int kv_head = blockIdx.x / passes, in_group = blockIdx.x % passes * kGroup;
@@ -62,58 +73,66 @@ __global__ void __launch_bounds__(32 * kWarps, 3) attend_split(const __grid_cons
     }
     static_assert(kWarpTiles * 8 == 32, "a warp's lanes cover its tiles");
 
-    uint4 q[kHeadSize / 16];
+    const float4 * const query =
+        reinterpret_cast<const float4 *>(args.q + sequence * args.q_sequence_stride +
+                                         (first_head + min(g, heads - 1)) * args.q_head_stride) +
+        2 * t;
+    float4 raw_q[kHeadSize / 16];
 #pragma unroll
-    for (int i = 0; i < kHeadSize / 32; ++i) {
-        const float4 * from =
-            reinterpret_cast<const float4 *>(args.q + sequence * args.q_sequence_stride +
-                                             (first_head + min(g, heads - 1)) * args.q_head_stride + 32 * i + 8 * t);
-#pragma unroll
-        for (int j = 0; j < 2; ++j) {
-            const float4 x = from[j] * args.scale;
-            q[2 * i + j] = fragment(split(x.x, x.y), split(x.z, x.w));
-        }
+    for (int i = 0; i < kHeadSize / 16; ++i) {
+        raw_q[i] = query[i / 2 * 8 + i % 2];
     }
+
+    // Bit 8 * tile + i is set if the tile's column i or i + 8 can be seen.
     const uint32_t visible = __ballot_sync(kAllLanes, masks[0] != -INFINITY || masks[1] != -INFINITY);
+    const auto request = [&](int tile) {
+        if (tile < kWarpTiles && (visible >> 8 * tile & 0xff)) {
+            auto & stage = shared[warp].stages[tile % 2];
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-        if (lane >= 8 && masks[half] != -INFINITY) {
+            for (int half = 0; half < 2; ++half) {
+                const char * row = k + __shfl_sync(kAllLanes, cells[half], 8 * tile + g) * args.k.cell_stride + 16 * t;
 #pragma unroll
-            for (int at = 0; at < 2 * kHeadSize; at += 64) {
-                prefetch(k + cells[half] * args.k.cell_stride + at);
-                prefetch(v + cells[half] * args.v.cell_stride + at);
+                for (int i = 0; i < kHeadSize / 32; ++i) {
+                    copy_async(&stage.keys[half][i][lane], row + 64 * i);
+                }
+            }
+#pragma unroll
+            for (int c = 0; c < 4; ++c) {
+                const char * row =
+                    v + __shfl_sync(kAllLanes, cells[c / 2], 8 * tile + 2 * t + c % 2) * args.v.cell_stride + 16 * g;
+#pragma unroll
+                for (int i = 0; i < kHeadSize / 64; ++i) {
+                    copy_async(&stage.values[c][i][lane], row + 128 * i);
+                }
             }
         }
+        commit_copies();
+    };
+#pragma unroll 1
+    for (int tile = 0; tile < 2; ++tile) {
+        request(tile);
     }
+    uint4 q[kHeadSize / 16];
+#pragma unroll
+    for (int i = 0; i < kHeadSize / 16; ++i) {
+        const float4 x = raw_q[i] * args.scale;
+        q[i] = fragment(split(x.x, x.y), split(x.z, x.w));
+    }
+    // STAMP3
 
     float out[kHeadSize / 8][4] = {};
     float top = kNoScore, total = 0.0f;
 #pragma unroll 1
-    for (int first = 0; first < 32; first += 8) {
-        if ((visible >> first & 0xff) == 0) {
+    for (int tile = 0; tile < kWarpTiles; request(tile++ + 2)) {
+        if ((visible >> 8 * tile & 0xff) == 0) {
             continue;
         }
-        uint4 keys[2][kHeadSize / 32], values[4][kHeadSize / 64];
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-            const uint4 * row = reinterpret_cast<const uint4 *>(k + __shfl_sync(kAllLanes, cells[half], first + g) *
-                                                                        args.k.cell_stride);
-#pragma unroll
-            for (int i = 0; i < kHeadSize / 32; ++i) {
-                keys[half][i] = row[4 * i + t];
-            }
-        }
+        await_copies<1>();
+        const auto & stage = shared[warp].stages[tile % 2];
         float mask[4];
 #pragma unroll
         for (int c = 0; c < 4; ++c) {
-            const int holder = first + 2 * t + c % 2;
-            const uint4 * row =
-                reinterpret_cast<const uint4 *>(v + __shfl_sync(kAllLanes, cells[c / 2], holder) * args.v.cell_stride);
-            mask[c] = __shfl_sync(kAllLanes, masks[c / 2], holder);
-#pragma unroll
-            for (int i = 0; i < kHeadSize / 64; ++i) {
-                values[c][i] = mask[c] != -INFINITY ? row[8 * i + g] : uint4{};
-            }
+            mask[c] = __shfl_sync(kAllLanes, masks[c / 2], 8 * tile + 2 * t + c % 2);
         }
 
         float p[4];
@@ -122,8 +141,9 @@ __global__ void __launch_bounds__(32 * kWarps, 3) attend_split(const __grid_cons
             float scores[4] = {};
 #pragma unroll
             for (int i = 0; i < kHeadSize / 32; ++i) {
-                mma_f16(scores, q[2 * i], keys[half][i].x, keys[half][i].y);
-                mma_f16(scores, q[2 * i + 1], keys[half][i].z, keys[half][i].w);
+                const uint4 key = stage.keys[half][i][lane];
+                mma_f16(scores, q[2 * i], key.x, key.y);
+                mma_f16(scores, q[2 * i + 1], key.z, key.w);
             }
 #pragma unroll
             for (int c = 2 * half; c < 2 * half + 2; ++c) {
@@ -140,10 +160,17 @@ __global__ void __launch_bounds__(32 * kWarps, 3) attend_split(const __grid_cons
             total += x;
         }
         const uint4 weights = fragment(split(p[0], p[1]), split(p[2], p[3]));
+        uint4 values[4];
 #pragma unroll
         for (int n = 0; n < kHeadSize / 8; ++n) {
+            if (n % 8 == 0) {
+#pragma unroll
+                for (int c = 0; c < 4; ++c) {
+                    values[c] = stage.values[c][n / 8][lane];
+                }
+            }
             // Column g of tile n is value 64 * (n / 8) + 8 * g + n % 8 of the head.
-            const auto word = [&](int c) { return reinterpret_cast<const uint32_t *>(&values[c][n / 8])[n % 8 / 2]; };
+            const auto word = [&](int c) { return reinterpret_cast<const uint32_t *>(&values[c])[n % 8 / 2]; };
             const int pick = n % 2 ? 0x7632 : 0x5410;
 #pragma unroll
             for (float & x : out[n]) {
@@ -153,15 +180,17 @@ __global__ void __launch_bounds__(32 * kWarps, 3) attend_split(const __grid_cons
         }
     }
 
+    // STAMP4
+    __syncwarp();
     total = lane_sum<4>(total);
     if (t == 0) {
-        warp_stats[warp][g] = {top, total};
+        shared[warp].result.stats[g] = {top, total};
     }
 #pragma unroll
     for (int n = 0; n < kHeadSize / 8; n += 4) {
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            *reinterpret_cast<float4 *>(&warp_out[warp][g][64 * (n / 8) + 8 * (2 * t + i) + n % 8]) = {
+            *reinterpret_cast<float4 *>(&shared[warp].result.out[g][64 * (n / 8) + 8 * (2 * t + i) + n % 8]) = {
                 joined(out[n], i), joined(out[n + 1], i), joined(out[n + 2], i), joined(out[n + 3], i)};
         }
     }
@@ -173,13 +202,13 @@ __global__ void __launch_bounds__(32 * kWarps, 3) attend_split(const __grid_cons
         float4 sum{};
 #pragma unroll
         for (int w = 0; w < kWarps; ++w) {
-            stats.x = fmaxf(stats.x, warp_stats[w][head].x);
+            stats.x = fmaxf(stats.x, shared[w].result.stats[head].x);
         }
 #pragma unroll
         for (int w = 0; w < kWarps; ++w) {
-            const float fade = __expf(warp_stats[w][head].x - stats.x);
-            stats.y = fmaf(warp_stats[w][head].y, fade, stats.y);
-            sum = sum + reinterpret_cast<const float4 *>(warp_out[w][head])[quad] * fade;
+            const float fade = __expf(shared[w].result.stats[head].x - stats.x);
+            stats.y = fmaf(shared[w].result.stats[head].y, fade, stats.y);
+            sum = sum + reinterpret_cast<const float4 *>(shared[w].result.out[head])[quad] * fade;
         }
         const size_t partial = (size_t(sequence) * args.heads + first_head + head) * args.splits() + blockIdx.y;
         reinterpret_cast<float4 *>(args.partial_out)[partial * (kHeadSize / 4) + quad] = sum;
@@ -234,7 +263,8 @@ __global__ void __launch_bounds__(32 * kWarps) join_splits(const __grid_constant
 
 void attend(const Queue & queue, const AttentionArgs & args) {
     const dim3 grid(args.kv_heads * ceil_div(args.heads / args.kv_heads, kGroup), args.splits(), args.sequences);
-    launch(queue, args.head_size == 64 ? attend_split<64> : attend_split<128>, grid, 32 * kWarps, 0, args);
+    launch(queue, args.head_size == 64 ? attend_split<64> : attend_split<128>, grid, 32 * kWarps,
+           kWarps * (args.head_size == 64 ? sizeof(WarpMemory<64>) : sizeof(WarpMemory<128>)), args);
     launch(queue, join_splits, ceil_div(args.sequences * args.heads, kWarps), 32 * kWarps, 0, args);
 }
 

@@ -57,7 +57,7 @@ struct Groups {
 
     constexpr int most() const {
         const int partial = experts < pairs ? experts : pairs;
-        return partial + (pairs - partial) / size;
+        return pairs ? partial + (pairs - partial) / size : 0;
     }
 };
 

@@ -167,6 +167,7 @@ __global__ void __launch_bounds__(32 * kWarps, Shape<kRowTiles, kColumnTiles>::k
             await_copies<1>();
         }
         __syncwarp();
+        // STAMP3
 
         const uint32_t * words = reinterpret_cast<const uint32_t *>(slice(stage) + g * kChunkBytes + t * kBlockBytes);
         constexpr int kHalfTileWords = 8 * kChunkBytes / 4;
@@ -197,6 +198,7 @@ __global__ void __launch_bounds__(32 * kWarps, Shape<kRowTiles, kColumnTiles>::k
         request(chunk + args.stages * k_warps, stage);
     }
 
+    // STAMP4
     float * const mine = reinterpret_cast<float *>(slice(0));
 #pragma unroll
     for (int m = 0; m < kRowTiles; ++m) {
@@ -210,6 +212,7 @@ __global__ void __launch_bounds__(32 * kWarps, Shape<kRowTiles, kColumnTiles>::k
     }
     __syncthreads();
 
+    // STAMP5
     const int quad_shift = __ffs(block_rows / 4) - 1, row_shift = __ffs(warp_rows) - 1;
     for (int item = threadIdx.x; item >> quad_shift < count; item += 32 * kWarps) {
         const int column = item >> quad_shift, row = 4 * item & (block_rows - 1);

@@ -1,4 +1,4 @@
-// Router logits for 16 experts and 8 tokens in each block, whose warps share out the row.
+// Router logits for a tile of experts and tokens in each block, whose warps share out the row.
 //
 // Routing amplifies every lost bit, so operands go to the tensor cores as a high and a low BF16 half. The norm's
 // factor is the same along a row, so it is applied to the finished sum.
@@ -9,8 +9,6 @@
 #include "kernels/stock_math.cuh"
 
 namespace flashrt::batched {
-
-constexpr int kRouterWarps = 16;
 
 // Eight values as BF16 pairs, and what rounding took from them.
 struct Halves {
@@ -41,72 +39,91 @@ static __device__ __forceinline__ Halves load_weights(const void * matrix, size_
     }
 }
 
-template <bool kBf16>
-static __global__ void __launch_bounds__(32 * kRouterWarps) logits_tile(const __grid_constant__ LogitsArgs args) {
-    __shared__ __align__(16) float sums[8][16][kRouterWarps];
-    __shared__ __align__(16) float squares[8][kRouterWarps];
+template <bool kBf16, int kWarps, int kExpertTiles, int kTokenTiles>
+static __global__ void __launch_bounds__(32 * kWarps) logits_tile(const __grid_constant__ LogitsArgs args) {
+    constexpr int kExperts = 16 * kExpertTiles, kTokens = 8 * kTokenTiles;
+    __shared__ float sums[kWarps][kTokens][kExperts + 4];
+    __shared__ float squares[kWarps][kTokens];
     const int warp = warp_index(), g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-    const int experts = args.groups.experts;
-    const size_t rows[2] = {size_t(min(16 * int(blockIdx.x) + g, experts - 1)) * args.width,
-                            size_t(min(16 * int(blockIdx.x) + g + 8, experts - 1)) * args.width};
+    const int experts = args.groups.experts, first_expert = kExperts * blockIdx.x, first_token = kTokens * blockIdx.y;
+    const auto row = [&](int expert) { return size_t(min(first_expert + expert, experts - 1)) * args.width; };
     pdl_begin(args.constant);
-    if (blockIdx.y == 0 && threadIdx.x <= 16) {
-        const int row_bytes = args.width * (kBf16 ? 2 : 4);
-        const size_t row = min(16 * int(blockIdx.x) + int(threadIdx.x), experts - 1);
-        if (threadIdx.x < 16) {
-            prefetch(static_cast<const char *>(args.matrix.data) + row * row_bytes, row_bytes);
-        } else {
-            prefetch(args.norm.weight, args.width * sizeof(float));
-        }
+    if (blockIdx.y == 0 && threadIdx.x == 0) {
+        constexpr int kValueBytes = kBf16 ? 2 : 4;
+        prefetch(static_cast<const char *>(args.matrix.data) + row(0) * kValueBytes,
+                 min(kExperts, experts - first_expert) * args.width * kValueBytes);
+        prefetch(args.norm.weight, args.width * sizeof(float));
     }
     pdl_wait();
 
-    const float * x = args.x + size_t(min(8 * int(blockIdx.y) + g, args.tokens - 1)) * args.width;
-    float sum[4] = {}, square = 0.0f;
-#pragma unroll 4
-    for (int first = 32 * warp; first < args.width; first += 32 * kRouterWarps) {
+    float sum[kExpertTiles][kTokenTiles][4] = {}, square[kTokenTiles] = {};
+#pragma unroll(kExpertTiles == 1 ? 4 : 1)
+    for (int first = 32 * warp; first < args.width; first += 32 * kWarps) {
         const int k = first + 8 * t;
-        const float4 * values = reinterpret_cast<const float4 *>(x + k);
         const float4 * weight = reinterpret_cast<const float4 *>(args.norm.weight + k);
-        const Halves upper = load_weights<kBf16>(args.matrix.data, rows[0] + k);
-        const Halves lower = load_weights<kBf16>(args.matrix.data, rows[1] + k);
-        const Halves in = split(values[0] * weight[0], values[1] * weight[1]);
-        square += sum_of_squares(values[0]) + sum_of_squares(values[1]);
+        Halves in[kTokenTiles];
 #pragma unroll
-        for (int i = 0; i < 4; i += 2) {
-            const uint4 high{upper.high[i], lower.high[i], upper.high[i + 1], lower.high[i + 1]};
-            if (!kBf16) {
-                mma_bf16(sum, {upper.low[i], lower.low[i], upper.low[i + 1], lower.low[i + 1]}, in.high[i],
-                         in.high[i + 1]);
+        for (int n = 0; n < kTokenTiles; ++n) {
+            const float4 * x = reinterpret_cast<const float4 *>(
+                args.x + size_t(min(first_token + 8 * n + g, args.tokens - 1)) * args.width + k);
+            in[n] = split(x[0] * weight[0], x[1] * weight[1]);
+            square[n] += sum_of_squares(x[0]) + sum_of_squares(x[1]);
+        }
+#pragma unroll
+        for (int m = 0; m < kExpertTiles; ++m) {
+            const Halves upper = load_weights<kBf16>(args.matrix.data, row(16 * m + g) + k);
+            const Halves lower = load_weights<kBf16>(args.matrix.data, row(16 * m + g + 8) + k);
+#pragma unroll
+            for (int step = 0; step < 2 * kTokenTiles; ++step) {
+                const int n = step / 2, i = step % 2 * 2;
+                const uint4 high{upper.high[i], lower.high[i], upper.high[i + 1], lower.high[i + 1]};
+                if (!kBf16) {
+                    mma_bf16(sum[m][n], {upper.low[i], lower.low[i], upper.low[i + 1], lower.low[i + 1]}, in[n].high[i],
+                             in[n].high[i + 1]);
+                }
+                mma_bf16(sum[m][n], high, in[n].low[i], in[n].low[i + 1]);
+                mma_bf16(sum[m][n], high, in[n].high[i], in[n].high[i + 1]);
             }
-            mma_bf16(sum, high, in.low[i], in.low[i + 1]);
-            mma_bf16(sum, high, in.high[i], in.high[i + 1]);
         }
     }
-    square = lane_sum<4>(square);
-    if (t == 0) {
-        squares[g][warp] = square;
-    }
+    // STAMP3
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        sums[2 * t + i % 2][g + i / 2 * 8][warp] = sum[i];
+    for (int n = 0; n < kTokenTiles; ++n) {
+        square[n] = lane_sum<4>(square[n]);
+        if (t == 0) {
+            squares[warp][8 * n + g] = square[n];
+        }
+#pragma unroll
+        for (int i = 0; i < 4 * kExpertTiles; ++i) {
+            sums[warp][8 * n + 2 * t + i % 2][i / 2 * 8 + g] = sum[i / 4][n][i % 4];
+        }
     }
     __syncthreads();
 
-    const int token = 8 * blockIdx.y + threadIdx.x / 16, expert = 16 * blockIdx.x + threadIdx.x % 16;
-    if (threadIdx.x < 8 * 16 && token < args.tokens && expert < experts) {
-        const float factor = rms_factor(tree_sum<kRouterWarps>(squares[threadIdx.x / 16]), args.width, args.norm.eps);
-        args.logits[size_t(token) * experts + expert] =
-            tree_sum<kRouterWarps>(sums[threadIdx.x / 16][threadIdx.x % 16]) * factor;
+    for (int item = threadIdx.x; item < kTokens * kExperts; item += 32 * kWarps) {
+        const int token = item / kExperts, expert = item % kExperts;
+        if (first_token + token < args.tokens && first_expert + expert < experts) {
+            const float factor = rms_factor(tree_sum<kWarps, kTokens>(&squares[0][token]), args.width, args.norm.eps);
+            args.logits[size_t(first_token + token) * experts + first_expert + expert] =
+                tree_sum<kWarps, kTokens *(kExperts + 4)>(&sums[0][token][expert]) * factor;
+        }
     }
     for (int i = threadIdx.x; blockIdx.x + blockIdx.y == 0 && i <= experts; i += blockDim.x) {
         args.groups.counts[i] = 0;
     }
 }
 
+template <int kWarps, int kExpertTiles, int kTokenTiles>
+static void launch_logits(const Queue & queue, const LogitsArgs & args) {
+    const dim3 grid(ceil_div(args.groups.experts, 16 * kExpertTiles), ceil_div(args.tokens, 8 * kTokenTiles));
+    launch(queue,
+           args.matrix.bf16 ? logits_tile<true, kWarps, kExpertTiles, kTokenTiles>
+                            : logits_tile<false, kWarps, kExpertTiles, kTokenTiles>,
+           grid, 32 * kWarps, 0, args);
+}
+
 void router_logits(const Queue & queue, const LogitsArgs & args) {
-    const dim3 grid(ceil_div(args.groups.experts, 16), ceil_div(args.tokens, 8));
-    launch(queue, args.matrix.bf16 ? logits_tile<true> : logits_tile<false>, grid, 32 * kRouterWarps, 0, args);
+    (is_wide(args.tokens) ? launch_logits<8, 4, 2> : launch_logits<16, 1, 1>)(queue, args);
 }
 
 } // namespace flashrt::batched

@@ -12,6 +12,16 @@ static constexpr int hidden_values(const GluArgs & args) {
     return args.dense[0].rows + args.gating.slots * args.routed[0].rows;
 }
 
+// Asks L2 for this block's share of one expert. That takes one instruction, and the streams' own loads many.
+static __device__ __forceinline__ void prefetch_share(const Matrix & matrix, int expert) {
+    const uint32_t bytes = matrix.expert_bytes();
+    const uint32_t share = (bytes / 16 + gridDim.x - 1) / gridDim.x * 16;
+    const uint32_t start = blockIdx.x * share;
+    if (start < bytes) {
+        prefetch(row_of(matrix, expert, 0) + start, min(share, bytes - start));
+    }
+}
+
 // The last warp finds the route. Its barrier, the block's first, publishes the experts and the input.
 static __device__ __forceinline__ void find_route(const GluArgs & args, int32_t * experts) {
     const int lane = threadIdx.x % 32;
@@ -20,6 +30,12 @@ static __device__ __forceinline__ void find_route(const GluArgs & args, int32_t 
             experts[lane] = choice.expert;
         }
         block_barrier();
+#ifndef NOPF
+        if (lane < args.gating.slots) {
+            prefetch_share(args.routed[0], choice.expert);
+            prefetch_share(args.routed[1], choice.expert);
+        }
+#endif
     };
     Choice choice{};
     if (args.logits) {
@@ -34,16 +50,12 @@ static __device__ __forceinline__ void find_route(const GluArgs & args, int32_t 
         args.route->ids[lane] = choice.expert;
         args.route->weights[lane] = choice.weight;
     }
-}
-
-// The down kernel may not read the route before its wait, so its weights are brought as far as L2 from here.
-static __device__ __forceinline__ void prefetch_down(const GluArgs & args, const int32_t * experts) {
-    const uint32_t bytes = args.routed_down.expert_bytes();
-    const uint32_t share = (bytes / 16 + gridDim.x - 1) / gridDim.x * 16;
-    const uint32_t start = blockIdx.x * share;
-    if (int(threadIdx.x) < args.gating.slots && start < bytes) {
-        prefetch(row_of(args.routed_down, experts[threadIdx.x], 0) + start, min(share, bytes - start));
+    // The down kernel may not read the route before its wait, so its weights are brought as far as L2 from here.
+#ifndef NODOWN
+    if (lane < args.gating.slots) {
+        prefetch_share(args.routed_down, choice.expert);
     }
+#endif
 }
 
 template <bool kRouted>
@@ -87,7 +99,6 @@ static __global__ void __launch_bounds__(kThreads + 32 * kRouted, 2) glu_rows(co
     block_barrier();
     if (kRouted) {
         stream.fill(hidden_values(args));
-        prefetch_down(args, experts);
     }
 
     stream.run(

@@ -1,13 +1,11 @@
-// Q/K norm, RoPE and the KV store: one block for each head of each token.
+// Q/K norm, RoPE and the KV store: one block for each head.
 #include <cuda_fp16.h>
-
-#include <algorithm>
 
 #include "core/launch.cuh"
 #include "kernels/heads.h"
 #include "kernels/stock_math.cuh"
 
-namespace flashrt {
+namespace flashrt::one_token {
 
 static __global__ void __launch_bounds__(kMaxHeadSize) finish_head(const __grid_constant__ HeadsArgs args) {
     __shared__ __align__(16) float values[kMaxHeadSize];
@@ -20,7 +18,7 @@ static __global__ void __launch_bounds__(kMaxHeadSize) finish_head(const __grid_
     }
     const HeadOps & ops = args.ops[lane];
     const Rope & rope = ops.rope;
-    const int token = blockIdx.y;
+
     const int i = threadIdx.x;
     const bool valid = i < ops.head_size;
     const bool turned = i < rope.dims;
@@ -36,13 +34,13 @@ static __global__ void __launch_bounds__(kMaxHeadSize) finish_head(const __grid_
     pdl_wait();
 
     const int column = head * ops.head_size;
-    const size_t start = size_t(token) * args.heads[lane] * ops.head_size + column;
-    const float * in = args.in[lane] + start;
+
+    const float * in = args.in[lane] + column;
     float x = valid ? in[i] : 0.0f;
     const float4 quad =
         ops.norm.weight && !ops.fused && 4 * i < ops.head_size ? reinterpret_cast<const float4 *>(in)[i] : float4{};
-    const int64_t row = ops.cache_rows ? ops.cache_rows[token] : 0;
-    const float2 turn = turned ? rope_rotation(rope, rope.positions[token], pair) : float2{};
+    const int64_t row = ops.cache_rows ? *ops.cache_rows : 0;
+    const float2 turn = turned ? rope_rotation(rope, *rope.positions, pair) : float2{};
 
     if (ops.norm.weight) {
         const float sum = lane_sum(ops.fused ? x * x : sum_of_squares(quad));
@@ -69,14 +67,12 @@ static __global__ void __launch_bounds__(kMaxHeadSize) finish_head(const __grid_
         reinterpret_cast<half *>(static_cast<char *>(ops.out) + row * ops.cache_row_bytes)[column + i] =
             __float2half(x);
     } else if (valid) {
-        static_cast<float *>(ops.out)[start + i] = x;
+        static_cast<float *>(ops.out)[column + i] = x;
     }
 }
 
 void finish_heads(const Queue & queue, const HeadsArgs & args) {
-    const int widest = std::max({args.ops[0].head_size, args.ops[1].head_size, args.ops[2].head_size});
-    const dim3 grid(args.heads[0] + args.heads[1] + args.heads[2], args.tokens);
-    launch(queue, finish_head, grid, round_up(widest, 32), 0, args);
+    launch(queue, finish_head, args.heads[0] + args.heads[1] + args.heads[2], round_up(args.widest(), 32), 0, args);
 }
 
-} // namespace flashrt
+} // namespace flashrt::one_token

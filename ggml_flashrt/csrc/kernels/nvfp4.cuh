@@ -27,11 +27,13 @@ __device__ __forceinline__ float4 decode_scales(uint32_t codes) {
 
 // Twice the dot product of 16 codes with 16 integers in nibble order.
 __device__ __forceinline__ int group_dot(uint32_t low, uint32_t high, int4 quants) {
+    // Made to depend on the thread, or the compiler would copy it out of a uniform register for every lookup.
+    const uint32_t small = 0x03020100 + threadIdx.y;
     int positive = 0, negative = 0;
     const auto add = [&](uint32_t nibbles, uint32_t flipped, int four) {
         // A set sign bit makes the lookup give zero, so one table serves both signs.
-        positive = __dp4a(int(permute(0x03020100, 0x0c080604, nibbles)), four, positive);
-        negative = __dp4a(int(permute(0x03020100, 0x0c080604, flipped)), four, negative);
+        positive = __dp4a(int(permute(small, 0x0c080604, nibbles)), four, positive);
+        negative = __dp4a(int(permute(small, 0x0c080604, flipped)), four, negative);
     };
     const uint32_t low_flipped = low ^ 0x88888888, high_flipped = high ^ 0x88888888;
     add(low, low_flipped, quants.x);

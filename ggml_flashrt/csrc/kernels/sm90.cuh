@@ -25,7 +25,10 @@ __device__ __forceinline__ uint64_t describe(const void * at) {
 
 // Orders ordinary writes to shared memory before the tensor cores' reads.
 __device__ __forceinline__ void fence_shared() {
+#ifndef NOFENCE
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+    //
 }
 
 // Orders register writes before the next MMAs.

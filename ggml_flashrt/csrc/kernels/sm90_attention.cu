@@ -160,12 +160,20 @@ __device__ __forceinline__ void consume(const AttentionArgs & args, Shared<kPane
         }
         shared.full[slot].wait(step / kSlots & 1);
         fence_shared();
+        // ptxas 13.0 reuses the registers of an MMA operand that is the same in every turn, so each turn gets a copy.
+        const uint32_t zero = entry >> 16;
+        uint4 operands[4 * kPanels];
+#pragma unroll
+        for (int i = 0; i < 4 * kPanels; ++i) {
+            operands[i] = {q[i].x | zero, q[i].y | zero, q[i].z | zero, q[i].w | zero};
+            pin(operands[i]);
+        }
         pin(scores);
         fence_registers();
         const uint64_t keys = describe(shared.keys[slot]), values = describe(shared.values[slot]);
 #pragma unroll
         for (int i = 0; i < 4 * kPanels; ++i) {
-            mma_f16(scores, q[i], keys + (i / 4 * kPanelBytes + i % 4 * 32) / 16);
+            mma_f16(scores, operands[i], keys + (i / 4 * kPanelBytes + i % 4 * 32) / 16);
         }
         commit_mmas();
         await_mmas<0>();

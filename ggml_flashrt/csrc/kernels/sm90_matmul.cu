@@ -384,8 +384,7 @@ int count_tiles(const MatmulArgs & args, int dense_columns) {
     int tiles = 0;
     for (const Product & product : args.products) {
         tiles +=
-            row_tiles(product) *
-            (product.pairs_per_row && product.matrix.data ? args.groups.most() : ceil_div(args.tokens, dense_columns));
+            row_tiles(product) * (product.pairs_per_row ? args.groups.most() : ceil_div(args.tokens, dense_columns));
     }
     return tiles;
 }

@@ -22,10 +22,6 @@ PROBE_API void frt_graph_free(frt_graph * graph) {
     delete graph;
 }
 
-PROBE_API void frt_graph_clear(frt_graph * graph) {
-    graph->nodes.clear();
-}
-
 // A ggml_backend_sched_eval_callback. It asks for no node's values, so the graph runs uncut.
 PROBE_API bool frt_graph_record(ggml_tensor * node, bool ask, void * graph) {
     if (ask) {
@@ -41,6 +37,20 @@ PROBE_API void frt_graph_alias(frt_graph * graph, int node, int onto, int offset
     for (ggml_tensor * view : graph->nodes) {
         if (view->view_src == moved) {
             view->data = data_of<char>(moved) + view->view_offs;
+        }
+    }
+}
+
+// Gives every computed node memory of its own, which must not be read. The CPU backend reuses memory sooner than the
+// CUDA backend, which keeps the inputs of its fusions alive.
+PROBE_API void frt_graph_spread(frt_graph * graph) {
+    uintptr_t next = 1 << 20;
+    for (ggml_tensor * node : graph->nodes) {
+        if (node->view_src) {
+            node->data = data_of<char>(node->view_src) + node->view_offs;
+        } else {
+            node->data = reinterpret_cast<void *>(next);
+            next += round_up(ggml_nbytes(node) + 1, 4096);
         }
     }
 }

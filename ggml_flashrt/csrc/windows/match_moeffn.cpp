@@ -45,8 +45,13 @@ Tensor take_rescale(Walk & walk, Tensor & hidden, Rescale & rescale) {
 }
 
 // Takes experts * factor * weights and the sum over slots. Returns the sum, and sets `weights`.
-Tensor take_weighted_sum(Walk & walk, Tensor experts, Tensor factor, Tensor & weights) {
-    const Walk before = walk;
+Tensor take_weighted_sum(Walk & walk, const ProjectionPart & down, Tensor factor, Tensor & weights) {
+    // Stock's fused sum takes one factor before the weights: the rescale's, or a scale that the product left to it.
+    if (factor && !down.scale_fused) {
+        return nullptr;
+    }
+    const int first = down.scale_fused ? walk.next() : walk.last();
+    Tensor experts = down.out;
     const int slots = experts->ne[1];
     if (factor) {
         experts = walk.take(GGML_OP_MUL, experts);
@@ -72,7 +77,7 @@ Tensor take_weighted_sum(Walk & walk, Tensor experts, Tensor factor, Tensor & we
         }
         sum = add;
     }
-    return sum && slots <= kMaxSlots && (!walk.site().exact || walk.stock_fuses(before, {sum})) ? sum : nullptr;
+    return sum && slots <= kMaxSlots && (!walk.site().exact || walk.stock_fuses(first, {sum})) ? sum : nullptr;
 }
 
 // Takes the shared expert and its ADD to `sum`, which moves on. The host may have moved its GLU up: that is `glu`.
@@ -114,11 +119,11 @@ bool match_moeffn(Walk & walk, Plan & plan) {
     Tensor in = glu->gate.in, hidden = glu->out, weights = nullptr;
     auto shared_glu = take_glu(walk, GGML_OP_MUL_MAT, in);
     Tensor factor = take_rescale(walk, hidden, ffn.rescale);
-    const auto down = take_lone_projection(walk, GGML_OP_MUL_MAT_ID, hidden);
+    const auto down = take_projection(walk, GGML_OP_MUL_MAT_ID, hidden);
     if (!down || down->in != hidden || down->ids != glu->gate.ids || down->matrix.bias) {
         return walk.decline("no plain NVFP4 down projection follows the experts' GLU");
     }
-    Tensor sum = take_weighted_sum(walk, down->out, factor, weights);
+    Tensor sum = take_weighted_sum(walk, *down, factor, weights);
     if (!sum || !(router ? origin(weights) == router->weights : walk.precedes(weights))) {
         return walk.decline("the experts' sum is not one that stock fuses");
     }

@@ -94,9 +94,9 @@ bool take_head_norm(Walk & walk, Lane & lane, int tokens) {
         Walk stored = ahead;
         Lane with_store = next;
         const bool adjacent = ahead.last() == normed + 1;
-        next.ops.fused = adjacent && (ahead.stock_fuses(walk, {next.out}) ||
+        next.ops.fused = adjacent && (ahead.stock_fuses(walk.next(), {next.out}) ||
                                       (take_store(stored, with_store, tokens) && stored.last() == normed + 3 &&
-                                       stored.stock_fuses(walk, {with_store.out})));
+                                       stored.stock_fuses(walk.next(), {with_store.out})));
     }
     lane = next;
     walk = ahead;

@@ -111,7 +111,7 @@ std::optional<ProjectionPart> take_projection(Walk & walk, ggml_op op, Tensor so
         return {};
     }
     Tensor scale = take_scale(ahead, out);
-    const bool scale_fused = !scale || !walk.site().exact || ahead.stock_fuses(walk, {out});
+    const bool scale_fused = !scale || !walk.site().exact || ahead.stock_fuses(walk.next(), {out});
     Tensor bias = take_bias(ahead, product, out);
     walk = ahead;
     return ProjectionPart{
@@ -157,7 +157,7 @@ std::optional<GluPart> take_glu(Walk & walk, ggml_op op, Tensor source) {
     // The kernel forms fma(sum, scale, bias), which stock does only in its fused kernel.
     const auto both = [](const ProjectionPart & part) { return part.matrix.scale && part.matrix.bias; };
     if (walk.site().exact && (both(*gate) || both(*up)) &&
-        !(both(*gate) && both(*up) && gate->in == up->in && ahead.stock_fuses(walk, {glu}))) {
+        !(both(*gate) && both(*up) && gate->in == up->in && ahead.stock_fuses(walk.next(), {glu}))) {
         walk.decline("stock rounds between scale and bias here");
         return {};
     }

@@ -46,7 +46,7 @@ std::optional<RouterPart> take_router(Walk & walk) {
         return {};
     }
     Tensor matrix = logits->src[0];
-    const Walk before = ahead;
+    const int first = ahead.next();
     Gating gating;
     Tensor probabilities = take_probabilities(ahead, logits, gating);
     if (!probabilities) {
@@ -87,7 +87,7 @@ std::optional<RouterPart> take_router(Walk & walk) {
         return {};
     }
     if (walk.site().exact &&
-        !(stock_has_top_k(gating.experts) && ahead.stock_fuses(before, {ids, ahead.last_node()}, logits))) {
+        !(stock_has_top_k(gating.experts) && ahead.stock_fuses(first, {ids, ahead.last_node()}, logits))) {
         walk.decline("stock does not fuse this top-k, and rounds otherwise");
         return {};
     }

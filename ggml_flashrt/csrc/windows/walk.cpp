@@ -47,8 +47,8 @@ bool Walk::decline(const char * reason) const {
     return false;
 }
 
-bool Walk::stock_fuses(const Walk & before, std::initializer_list<Tensor> outputs, Tensor may_alias) const {
-    const int first = before.next();
+bool Walk::stock_fuses(int first, std::initializer_list<Tensor> outputs, Tensor may_alias) const {
+
     ggml_tensor * const * nodes = site_->graph->nodes;
     std::vector<int> indices(last_ - first + 1), output_indices;
     std::vector<ggml_op> ops;

@@ -34,6 +34,9 @@ public:
 
     Tensor last_node() const;
 
+    // Index of the next computing node.
+    int next() const;
+
     // The next computing node if it has this op, else null.
     Tensor peek(ggml_op op) const;
 
@@ -50,9 +53,9 @@ public:
 
     bool takes_tokens(int64_t tokens) const { return tokens >= site_->least_tokens && tokens <= site_->most_tokens; }
 
-    // Whether stock runs the nodes taken since `before` as one kernel, provided that it knows their pattern.
-    // Stock's fusions round differently, and it fuses only if no output overlaps an input.
-    bool stock_fuses(const Walk & before, std::initializer_list<Tensor> outputs, Tensor may_alias = nullptr) const;
+    // Whether stock runs the nodes from `first` to the last one taken as one kernel, provided that it knows their
+    // pattern. Stock's fusions round differently, and it fuses only if no output overlaps an input.
+    bool stock_fuses(int first, std::initializer_list<Tensor> outputs, Tensor may_alias = nullptr) const;
 
     // Whether `t` holds its value before the window starts.
     bool precedes(Tensor t) const;
@@ -64,7 +67,6 @@ public:
     bool seal(const std::vector<Tensor> & written) const;
 
 private:
-    int next() const;
     std::vector<Tensor> escaping() const;
 
     Site * site_;
