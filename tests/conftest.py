@@ -1,6 +1,7 @@
 """Fixtures for all tests, and the skipping of those that need a GPU."""
 
 import os
+import shutil
 import subprocess
 import sys
 from functools import cache
@@ -16,16 +17,25 @@ from ggml_flashrt.models.presets import PRESETS
 from ggml_flashrt.models.synth import synthesize
 
 NO_GPU = "needs an NVIDIA GPU"
+NO_SANITIZER = "needs compute-sanitizer on the PATH"
+NOTICES = {
+    NO_GPU: "NO GPU: {} tests did not run, so no kernel was checked",
+    NO_SANITIZER: "NO COMPUTE-SANITIZER: {} tests did not run, so no memory access or race was checked",
+}
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not installed_gpus():
+    sanitizer = item.get_closest_marker("sanitizer")
+    if (sanitizer or item.get_closest_marker("gpu")) and not installed_gpus():
         pytest.skip(NO_GPU)
+    if sanitizer and not shutil.which("compute-sanitizer"):
+        pytest.skip(NO_SANITIZER)
 
 
 def pytest_terminal_summary(terminalreporter):
-    if skipped := [report for report in terminalreporter.stats.get("skipped", []) if NO_GPU in str(report.longrepr)]:
-        terminalreporter.write_sep("!", f"NO GPU: {len(skipped)} tests did not run, so no kernel was checked", red=True)
+    for reason, notice in NOTICES.items():
+        if count := sum(reason in str(report.longrepr) for report in terminalreporter.stats.get("skipped", [])):
+            terminalreporter.write_sep("!", notice.format(count), red=True)
 
 
 @pytest.fixture(scope="session")

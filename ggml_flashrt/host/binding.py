@@ -4,6 +4,7 @@ import ctypes
 import importlib
 import os
 import sys
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -78,28 +79,32 @@ class Model:
 
 
 class Context:
-    """One sequence in a context. `handle` is the `llama_context *`."""
+    """The sequences of a context. `handle` is the `llama_context *`."""
 
     def __init__(self, model: Model, handle: int, batch: int) -> None:
         self.handle = handle
-        self.position = 0
+        self.positions: Counter[int] = Counter()  # of each sequence's next token
         self._model = model
         self._batch = batch
 
-    def decode(self, tokens: Sequence[int], logits: bool = True) -> np.ndarray:
-        """Append `tokens` as one batch. Returns a row of logits a token, valid until the next call, or no rows."""
+    def decode(self, tokens: Sequence[int], logits: bool = True, sequences: Sequence[int] = ()) -> np.ndarray:
+        """Append `tokens` as one batch, each to its entry of `sequences`, or all to sequence 0.
+
+        Returns a row of logits a token, valid until the next call, or no rows.
+        """
         llama = self._model.llama
         llama.llama_batch_ext_clear(self._batch)
-        for token in tokens:
-            index = llama.llama_batch_ext_add_token(self._batch, 0, token)
+        for token, sequence in zip(tokens, sequences or [0] * len(tokens), strict=True):
+            index = llama.llama_batch_ext_add_token(self._batch, sequence, token)
             if index < 0:
-                raise ValueError(f"token {token} is not in the vocabulary, or the batch is larger than n_batch")
-            llama.llama_batch_ext_set_pos(self._batch, index, ctypes.byref(llama.llama_pos(self.position)))
+                raise ValueError(f"token {token} is not in the vocabulary, or the batch exceeds n_batch or n_seq_max")
+            llama.llama_batch_ext_set_pos(self._batch, index, ctypes.byref(llama.llama_pos(self.positions[sequence])))
             llama.llama_batch_ext_set_output_logits(self._batch, index, logits)
-            self.position += 1
+            self.positions[sequence] += 1
         status = llama.llama_process(self.handle, llama.LLAMA_PROCESS_TYPE_DECODE, self._batch)
         if status != 0:
-            raise UserError(f"llama.cpp failed with status {status} before position {self.position}; check its log.")
+            position = max(self.positions.values(), default=0)
+            raise UserError(f"llama.cpp failed with status {status} before position {position}; check its log.")
         if not logits:
             return np.empty((0, self._model.n_vocab), np.float32)
         return np.ctypeslib.as_array(llama.llama_get_logits(self.handle), (len(tokens), self._model.n_vocab))

@@ -6,7 +6,7 @@ import lzma
 import shutil
 import tarfile
 import tempfile
-from importlib.metadata import distribution
+from importlib.metadata import distribution, distributions
 from pathlib import Path
 from typing import IO
 
@@ -27,6 +27,8 @@ PROJECT_FILES = ("pyproject.toml", "README.md", "LICENSE")
 PURE_PYTHON = (
     "click", "diskcache", "filelock", "gguf", "jinja2", "markupsafe", "pyyaml", "tabulate", "tqdm", "typing-extensions",
 )  # fmt: skip
+# These travel where they are installed, as with the `dev` extra, so that the GPU tests run from the bundle.
+TEST_TOOLS = {"execnet", "iniconfig", "packaging", "pluggy", "pygments", "pytest", "pytest-xdist"}
 # Larger than the largest library, so that the second of two near-twins compresses to their difference.
 DICTIONARY_BYTES = 192 << 20
 LAUNCHER = f"""#!/bin/sh
@@ -105,7 +107,8 @@ def _project_files() -> dict[Path, Path]:
 
 def _python_packages(builds: Builds) -> dict[Path, Path]:
     files = _under(Path("llama_cpp"), list_files(binding_dir(builds) / "llama_cpp"))
-    for name in PURE_PYTHON:
+    installed = {package.name.lower() for package in distributions()}
+    for name in (*PURE_PYTHON, *TEST_TOOLS & installed):
         for file in distribution(name).files or ():
             if file.suffix not in (".so", ".pyc") and ".." not in file.parts:
                 files[Path(file)] = Path(file.locate())

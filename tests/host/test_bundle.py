@@ -40,3 +40,6 @@ def test_a_bundle_runs_with_only_python_and_numpy(host, tiny_model, tmp_path):
     report = json.loads((root / "r").read_text())
     assert report["builds"] == str(root / "prebuilt")
     assert [case["equal_positions"] for case in report["cases"]] == [4] * 4
+
+    environment["PYTHONPATH"] = "prebuilt/python"
+    assert " passed" in run("python3", "-m", "pytest", "-n", "1", "tests/windows/test_kit.py")

@@ -1,0 +1,54 @@
+from functools import cache
+
+import pytest
+
+from ggml_flashrt.checks.identity.expected import expected_windows
+from ggml_flashrt.host.driver import installed_gpus
+from ggml_flashrt.models.inspect import check_model
+from ggml_flashrt.models.synth import synthesize
+from kit.judges import Verdict
+from kit.runner import Runner
+
+
+@pytest.fixture(scope="session")
+def model_file(tmp_path_factory):
+    """A function from a `Preset` to the path of its model."""
+
+    @cache
+    def write(preset):
+        path = tmp_path_factory.mktemp(preset.family) / "model.gguf"
+        synthesize(preset, path)
+        return path
+
+    return write
+
+
+@pytest.fixture
+def runner(host, model_file):
+    return Runner(host, model_file)
+
+
+@pytest.fixture
+def verdict():
+    return Verdict()
+
+
+@pytest.fixture(scope="session")
+def due(model_file):
+    """A function that lists the windows due in a case on this GPU, in the forms that have the given prefixes."""
+    has_prefill = all(gpu.arch == "90" for gpu in installed_gpus())
+
+    def windows(case, *prefixes, attention=False):
+        model, found = check_model(model_file(case.preset)), []
+        for prefix in prefixes:
+            excused = [name.removeprefix(prefix) for name in case.excused if name.startswith(prefix)]
+            names = expected_windows(model, excused)
+            if not prefix:
+                names += case.also
+            elif attention and "attn" not in excused:
+                names.append("attn")
+            if prefix != "p_" or has_prefill:
+                found += [prefix + name for name in names]
+        return found
+
+    return windows

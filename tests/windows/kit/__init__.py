@@ -1,0 +1,1 @@
+"""What the tests of the windows share: cases, a worker that runs them on one build, and judges."""

@@ -1,0 +1,106 @@
+"""Models, and ways to run them."""
+
+from dataclasses import dataclass, field, replace
+
+from gguf import GGMLQuantizationType
+
+from ggml_flashrt.models.presets import PRESETS, Preset
+
+TINY = {name.removesuffix("-tiny"): preset for name, preset in PRESETS.items() if name.endswith("-tiny")}
+Q8_0 = int(GGMLQuantizationType.Q8_0)
+FLASH_ATTENTION_OFF = 0  # llama_flash_attn_type
+YARN = 2  # llama_rope_scaling_type
+PRODUCTS = 0  # for `Case.watch`
+WIDE_WINDOWS = ("qkv", "oproj", "moeffn", "denseffn", "lmhead", "attn")
+
+
+@dataclass(frozen=True)
+class Case:
+    preset: Preset
+    context: dict = field(default_factory=dict)  # fields of llama_context_params
+    switches: dict = field(default_factory=dict)  # only those that each backend context reads anew
+    gpu_layers: int = -1
+    on_cpu: str = ""  # a pattern of tensor names
+    first_position: int = 0
+    watch: int | None = None  # an evaluation callback reads every n-th node, or PRODUCTS
+    excused: tuple[str, ...] = ()  # windows that need not fire, though the model's tensors call for them
+    also: tuple[str, ...] = ()  # further windows that must fire at one token
+
+
+def tiny(family, **changes):
+    return replace(TINY[family], **changes)
+
+
+def switched_off(window):
+    return {f"GGML_FLASHRT_NO_{prefix}{window.upper()}": "1" for prefix in ("", "B_", "P_")}
+
+
+FLINT, LLAMA = TINY["flint"], TINY["llama"]
+PLAIN = {family: Case(preset) for family, preset in TINY.items()}
+
+TENSORS = {
+    "flint-biases": Case(tiny("flint", biases=True)),
+    "llama-biases": Case(tiny("llama", biases=True)),
+    "flint-no-scales": Case(tiny("flint", scales=False)),
+    "qwen3moe-no-scales": Case(tiny("qwen3moe", scales=False)),
+    "llama-biases-no-scales": Case(tiny("llama", biases=True, scales=False)),
+    "tied-head": Case(tiny("llama", tied_head=True)),
+    "q8_0-head": Case(tiny("flint", head_type="Q8_0")),
+    "router-bias": Case(tiny("flint", router_bias=True)),
+}
+
+SHAPES = {
+    "llama-576": Case(tiny("llama", width=576, heads=9, kv_heads=3, head_width=64, ffn_width=1536)),
+    "flint-576": Case(tiny("flint", width=576, expert_width=192, shared_width=576)),
+    "flint-2880": Case(tiny("flint", width=2880, layers=3, dense_layers=1, ffn_width=320, experts=8)),
+    "llama-ffn-2880": Case(tiny("llama", layers=2, ffn_width=2880)),
+    "odd-vocabulary": Case(tiny("flint", vocab=2051), excused=("p_lmhead",)),
+    "40-experts": Case(tiny("qwen3moe", experts=40), excused=("router",)),
+}
+
+CACHES = {
+    "q8_0-kv": Case(FLINT, {"type_k": Q8_0, "type_v": Q8_0}, excused=("b_attn", "p_attn")),
+    "no-flash-attention": Case(FLINT, {"flash_attn_type": FLASH_ATTENTION_OFF}, excused=("b_attn", "p_attn")),
+    "unified-kv": Case(FLINT, {"kv_unified": True}),
+}
+
+_YARN = {"rope_scaling_type": YARN, "rope_freq_scale": 0.25, "yarn_orig_ctx": 2048}
+VALUES = {
+    # The largest activation of a row is about four times the square of the gain.
+    "activations-above-1024": Case(tiny("flint", expert_gain=32.0)),
+    "activations-above-65504": Case(tiny("flint", expert_gain=256.0)),
+    "qwen3moe-activations-above-1024": Case(tiny("qwen3moe", expert_gain=32.0)),
+    "tied-sigmoid-scores": Case(tiny("flint", tied_router_rows=4)),
+    "tied-softmax-scores": Case(tiny("qwen3moe", tied_router_rows=3)),
+    "all-tokens-on-the-same-experts": Case(tiny("flint", tied_router_rows=32)),
+    "flint-yarn": Case(FLINT, _YARN, first_position=5000),
+    "llama-yarn": Case(LLAMA, _YARN, first_position=5000),
+}
+
+
+def _all_forms(*windows):
+    return tuple(prefix + window for window in windows for prefix in ("", "b_", "p_"))
+
+
+PLACEMENTS = {
+    "partial-offload": Case(FLINT, gpu_layers=FLINT.layers),  # the head counts as a layer
+    "experts-on-cpu": Case(FLINT, on_cpu="_exps", excused=_all_forms("moeffn")),
+    "up-and-down-on-cpu": Case(FLINT, on_cpu=r"ffn_(up|down)", excused=_all_forms("moeffn", "denseffn")),
+    "callback-on-products": Case(
+        FLINT, watch=PRODUCTS, excused=_all_forms(*WIDE_WINDOWS), also=("matvec", "matvec_id")
+    ),
+    "callback-on-any-node": Case(FLINT, watch=29, excused=_all_forms("moeffn", "denseffn", "lmhead")),
+}
+
+STAGES = {
+    f"{family}-no-{window}": Case(
+        TINY[family],
+        switches=switched_off(window),
+        excused=_all_forms(window),
+        also=("matvec_id",) if window == "moeffn" else (),
+    )
+    for family in ("flint", "qwen3moe")
+    for window in ("router", "qkrope", "moeffn")
+}
+
+GROUPS = {"tensors": TENSORS, "shapes": SHAPES | CACHES, "values": VALUES, "placements": PLACEMENTS | STAGES}

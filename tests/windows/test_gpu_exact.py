@@ -1,0 +1,43 @@
+"""At one token, every logit has stock's bits."""
+
+import pytest
+
+from kit.cases import GROUPS, PLAIN
+from kit.judges import all_fired, same_bits
+from kit.trials import Trial, across, prompt
+
+pytestmark = pytest.mark.gpu
+
+# The host runs the first step directly, captures the second as a CUDA graph, and replays the rest.
+DECODE = [prompt(1)] * 12
+# The prefill grows the scratch under a captured graph. It goes to other sequences, as it does not have stock's bits.
+AROUND_PREFILL = [*DECODE, prompt(600, 1, keep=False), *DECODE, *[across((1, 2), keep=False)] * 3, *DECODE]
+
+
+@pytest.fixture
+def compare(runner, verdict, due):
+    def compare_trials(trials, variables=None, excused=()):
+        for trial, stock, ours in zip(trials, *runner.both(trials, trials, variables), strict=True):
+            if verdict.finished(trial.name, stock, ours):
+                verdict.add(trial.name, same_bits(stock.rows, ours.rows))
+                verdict.add(trial.name, all_fired(ours, [name for name in due(trial.case, "") if name not in excused]))
+                if stock.digest != ours.digest or (trial.case.watch is not None and not stock.digest):
+                    verdict.add(trial.name, [f"the callback read {ours.digest:x}, and {stock.digest:x} in stock"])
+        verdict.conclude()
+
+    return compare_trials
+
+
+@pytest.mark.parametrize("groups", [("tensors", "shapes"), ("values", "placements")], ids="+".join)
+def test_variants(compare, groups):
+    compare([Trial(name, case, DECODE) for group in groups for name, case in GROUPS[group].items()])
+
+
+@pytest.mark.parametrize(
+    "setting", ["default", "GGML_CUDA_PDL=0", "GGML_CUDA_DISABLE_GRAPHS=1", "GGML_CUDA_GRAPH_OPT=1"]
+)
+def test_decode_then_prefill_then_decode(compare, setting):
+    name, _, value = setting.partition("=")
+    forked = ("qkv", "qkrope") if name == "GGML_CUDA_GRAPH_OPT" else ()  # the host gives Q, K and V a stream each
+    trials = [Trial(family, case, AROUND_PREFILL) for family, case in PLAIN.items()]
+    compare(trials, {name: value} if value else None, forked)

@@ -1,0 +1,33 @@
+"""Batched and prefill windows agree with the reference in doubles."""
+
+import pytest
+
+from ggml_flashrt.checks.reference_runs import REFERENCE_ON
+from kit.cases import GROUPS, PLAIN
+from kit.judges import agrees_with_reference
+from kit.trials import Trial, across, prompt
+
+pytestmark = pytest.mark.gpu
+
+# Only a window's first calls in a context are checked, so each form of a window gets one batch.
+PREFILL_THEN_DECODE = [across(range(9), 15), across(range(9))]
+LARGEST_BATCH = [prompt(127)]
+
+
+@pytest.mark.parametrize(
+    ("cases", "variables"),
+    [*((cases, {}) for cases in GROUPS.values()), (PLAIN, {"GGML_CUDA_PDL": "0"})],
+    ids=[*GROUPS, "no-pdl"],
+)
+def test_no_value_is_bad(runner, verdict, due, cases, variables):
+    trials, windows = [], []
+    for name, case in cases.items():
+        trials += [
+            Trial(f"{name} at 135 and 9", case, PREFILL_THEN_DECODE),
+            Trial(f"{name} at 127", case, LARGEST_BATCH),
+        ]
+        windows += [due(case, "p_", "b_", attention=True), due(case, "b_")]
+    for trial, expected, ours in zip(trials, windows, runner.flashrt(trials, REFERENCE_ON | variables), strict=True):
+        if verdict.finished(trial.name, ours):
+            verdict.add(trial.name, agrees_with_reference(ours, expected))
+    verdict.conclude()
