@@ -2,7 +2,7 @@
 //
 // The MMA's 16 rows hold the eight heads twice, as high and low F16 halves of Q and then of P, which keeps about 20
 // bits. An MMA sums over k in any order, and its columns can be any values, so a lane takes K and V in pieces of 16
-// bytes. It copies its own pieces to shared memory, two tiles ahead, and needs no barrier to read them.
+// bytes. Each warp copies its own tiles to shared memory, two ahead.
 #include <cuda_fp16.h>
 
 #include <cfloat>
@@ -37,10 +37,19 @@ __device__ __forceinline__ float joined(const float (&sums)[4], int i) {
     return fmaf(sums[i + 2], 1.0f / kLowGain, sums[i]);
 }
 
+// Where a cell's piece goes, so that the lanes of a fragment use different banks.
+__device__ __forceinline__ int key_place(int cell, int piece) {
+    return piece ^ cell % 2 * 4;
+}
+
+__device__ __forceinline__ int value_place(int cell, int piece) {
+    return piece ^ (cell & 6);
+}
+
 template <int kHeadSize>
 union WarpMemory {
     struct {
-        uint4 keys[2][kHeadSize / 32][32], values[4][kHeadSize / 64][32];
+        uint4 keys[kTileCells][kHeadSize / 8], values[kTileCells][kHeadSize / 8];
     } stages[2];
     struct {
         float out[kGroup][kHeadSize + 4];
@@ -57,7 +66,7 @@ __global__ void __launch_bounds__(32 * kWarps, 3) attend_split(const __grid_cons
     const int kv_head = blockIdx.x / passes, in_group = blockIdx.x % passes * kGroup;
     const int first_head = kv_head * ratio + in_group, heads = min(kGroup, ratio - in_group);
     const int sequence = blockIdx.z;
-    pdl_begin(false);
+    pdl_wait();
 
     // Warps take the split's tiles in turn. Each lane keeps the mask and the cell of two columns.
     const char * k = args.k.data + sequence * args.k.sequence_stride + kv_head * args.k.head_stride;
@@ -88,22 +97,16 @@ __global__ void __launch_bounds__(32 * kWarps, 3) attend_split(const __grid_cons
     const auto request = [&](int tile) {
         if (tile < kWarpTiles && (visible >> 8 * tile & 0xff)) {
             auto & stage = shared[warp].stages[tile % 2];
+            constexpr int kPieces = kHeadSize / 8;
+            __syncwarp();
 #pragma unroll
-            for (int half = 0; half < 2; ++half) {
-                const char * row = k + __shfl_sync(kAllLanes, cells[half], 8 * tile + g) * args.k.cell_stride + 16 * t;
-#pragma unroll
-                for (int i = 0; i < kHeadSize / 32; ++i) {
-                    copy_async(&stage.keys[half][i][lane], row + 64 * i);
-                }
-            }
-#pragma unroll
-            for (int c = 0; c < 4; ++c) {
-                const char * row =
-                    v + __shfl_sync(kAllLanes, cells[c / 2], 8 * tile + 2 * t + c % 2) * args.v.cell_stride + 16 * g;
-#pragma unroll
-                for (int i = 0; i < kHeadSize / 64; ++i) {
-                    copy_async(&stage.values[c][i][lane], row + 128 * i);
-                }
+            for (int first = 0; first < kTileCells; first += 32 / kPieces) {
+                const int cell = first + lane / kPieces, piece = lane % kPieces;
+                const uint32_t row = __shfl_sync(kAllLanes, cells[first / 8], 8 * tile + cell % 8);
+                copy_async(&stage.keys[cell][key_place(cell, piece)],
+                           k + size_t(row) * uint32_t(args.k.cell_stride) + 16 * piece);
+                copy_async(&stage.values[cell][value_place(cell, piece)],
+                           v + size_t(row) * uint32_t(args.v.cell_stride) + 16 * piece);
             }
         }
         commit_copies();
@@ -128,6 +131,7 @@ __global__ void __launch_bounds__(32 * kWarps, 3) attend_split(const __grid_cons
             continue;
         }
         await_copies<1>();
+        __syncwarp();
         const auto & stage = shared[warp].stages[tile % 2];
         float mask[4];
 #pragma unroll
@@ -141,7 +145,7 @@ __global__ void __launch_bounds__(32 * kWarps, 3) attend_split(const __grid_cons
             float scores[4] = {};
 #pragma unroll
             for (int i = 0; i < kHeadSize / 32; ++i) {
-                const uint4 key = stage.keys[half][i][lane];
+                const uint4 key = stage.keys[8 * half + g][key_place(g, 4 * i + t)];
                 mma_f16(scores, q[2 * i], key.x, key.y);
                 mma_f16(scores, q[2 * i + 1], key.z, key.w);
             }
@@ -166,7 +170,8 @@ __global__ void __launch_bounds__(32 * kWarps, 3) attend_split(const __grid_cons
             if (n % 8 == 0) {
 #pragma unroll
                 for (int c = 0; c < 4; ++c) {
-                    values[c] = stage.values[c][n / 8][lane];
+                    const int cell = c / 2 * 8 + 2 * t + c % 2;
+                    values[c] = stage.values[cell][value_place(cell, n + g)];
                 }
             }
             // Column g of tile n is value 64 * (n / 8) + 8 * g + n % 8 of the head.
@@ -222,7 +227,7 @@ __global__ void __launch_bounds__(32 * kWarps, 3) attend_split(const __grid_cons
 __global__ void __launch_bounds__(32 * kWarps) join_splits(const __grid_constant__ AttentionArgs args) {
     const int row = blockIdx.x * kWarps + warp_index(), lane = threadIdx.x % 32;
     const int quads = args.head_size / 4, splits = args.splits();
-    pdl_release();
+
     if (args.sinks) {
         prefetch(args.sinks + row % args.heads);
     }

@@ -3,6 +3,8 @@
 // The order of a sum depends on the matrix alone, so a token's result does not depend on its batch.
 #pragma once
 
+#include <algorithm>
+
 #include "core/device.h"
 #include "kernels/operands.h"
 
@@ -120,6 +122,12 @@ struct MatmulArgs {
     bool constant = false;
 };
 void matmul(const Queue & queue, const MatmulArgs & args);
+
+// Whether the smallest general tile of `matmul` fits. Rows that do not start on 16 bytes are held whole.
+constexpr bool fits_matmul(const Device & device, const Matrix & matrix) {
+    return size_t(32) * (matrix.row_bytes() % 16 ? std::max(matrix.row_bytes(), 2304) : 2304) + 1024 <=
+           device.shared_bytes;
+}
 
 // The same for wide batches. Rows come in fours, outputs are aligned to 16 bytes, and only a GLU is staged.
 void wide_matmul(const Queue & queue, const MatmulArgs & args);

@@ -8,7 +8,7 @@ namespace flashrt::batched {
 constexpr int kCombineThreads = 128;
 
 static __global__ void __launch_bounds__(kCombineThreads) combine_quads(const __grid_constant__ CombineArgs args) {
-    pdl_begin(false);
+    pdl_wait();
     const int quads = args.width / 4, quad = blockIdx.y * kCombineThreads + threadIdx.x;
     const size_t token = blockIdx.x, at = token * quads + quad;
     if (quad >= quads) {

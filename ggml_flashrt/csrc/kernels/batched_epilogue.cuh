@@ -10,8 +10,8 @@ namespace flashrt::batched {
 class Epilogue {
 public:
     __device__ Epilogue(const Product & product, int expert)
-        : product_(product), expert_(expert), scale_(product.matrix.scale ? product.matrix.scale[expert] : 1.0f),
-          up_scale_(product.up.scale ? product.up.scale[expert] : 1.0f) {}
+        : product_(product), expert_(expert), scale_(load_scale(product.matrix, expert)),
+          up_scale_(load_scale(product.up, expert)) {}
 
     // `column` is the token or the pair. `up` counts only for a GLU.
     __device__ __forceinline__ void store(int column, int row, float4 sums, float4 up) const {
@@ -47,6 +47,11 @@ public:
     }
 
 private:
+    // Made to depend on the thread, or the compiler would wait for it at once, to move it to a uniform register.
+    static __device__ float load_scale(const Matrix & matrix, int expert) {
+        return matrix.scale ? matrix.scale[expert + threadIdx.y] : 1.0f;
+    }
+
     __device__ __forceinline__ float finish(const Matrix & matrix, float sum, float scale, int row) const {
         return fmaf(sum * kDecodedGain, scale, matrix.bias ? matrix.bias[expert_ * matrix.rows + row] : 0.0f);
     }

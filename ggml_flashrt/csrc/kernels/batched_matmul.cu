@@ -2,75 +2,78 @@
 //
 // This is a streaming problem. A block asks for all of its weights at once, and several blocks share an SM, so that
 // most of shared memory is always in flight. A block's warps split K into chunks; each reads its own activations
-// straight from L2. In a chunk, lane 4g + t takes block t of rows g and g + 8, which makes no bank conflicts.
+// straight from L2. In a chunk, lane 4g + t takes block t of a run of neighbouring rows, which is one bulk copy.
 #include <algorithm>
 
 #include "core/launch.cuh"
 #include "core/switches.h"
 #include "kernels/batched_epilogue.cuh"
+#include "kernels/transfer.cuh"
 
 namespace flashrt::batched {
 namespace {
 
 constexpr int kWarps = 8;
 constexpr int kChunkBytes = kChunkBlocks * kBlockBytes;
+constexpr int kSlabBytes = kWarps * kChunkBytes; // of a row; long rows come in slabs, two at a time
+constexpr int kHeaderBytes = 256;
 
-// How a product is cut into blocks.
+// How a product is cut into blocks, and how a block's rows lie in shared memory.
 struct Tiling {
     int first_block = 0;
-    int k_warps = 1; // warps that share rows; it follows from the width alone
+    int k_shift = 0; // 1 << k_shift warps share rows; it follows from the width alone
     int row_tiles = 0, column_tiles = 0;
+    int slabs = 1, row_stride = 0, run_stride = 0;
 };
 
 struct MatmulLaunch : MatmulArgs {
     Tiling tilings[3];
-    int stages; // chunks that a warp holds at once
 };
 
-// A warp multiplies kRowTiles x 16 weight rows by kColumnTiles x 8 tokens. For a GLU, half of the rows are up's.
+struct Header {
+    Transfer transfers[2];
+    int32_t columns[32];
+};
+
+// A warp multiplies kRowTiles x 16 weight rows by kColumnTiles x 8 tokens. For a GLU, the second half of them is up's.
 template <int kRowTiles, int kColumnTiles>
 struct Shape {
-    static constexpr int kRows = 16 * kRowTiles, kColumns = 8 * kColumnTiles;
-    static constexpr int kSliceBytes = kRows * kChunkBytes;
-    static constexpr int kSumStride = kRows + 4;
-    static constexpr int kAhead = kColumnTiles == 1 ? 4 : 2; // words of activations in flight
-    static constexpr int kBlocksPerSm = kRowTiles * kColumnTiles <= 2 ? 4 : kRowTiles * kColumnTiles <= 4 ? 3 : 2;
-
-    static_assert(kSumStride * kColumns * sizeof(float) <= kSliceBytes, "a warp's sums reuse its slice of weights");
+    static constexpr int kRun = 2 * kRowTiles, kRows = 8 * kRun, kColumns = 8 * kColumnTiles;
+    static constexpr int kSumStride = kRows + 4, kWarpSums = kSumStride * kColumns;
+    static constexpr int kAhead = kColumnTiles == 1 || kRowTiles == 1 ? 4 : 2; // words of activations in flight
+    static constexpr int kBlocksPerSm = kRowTiles == 4      ? (kColumnTiles == 1   ? 3
+                                                               : kColumnTiles == 2 ? 2
+                                                                                   : 1)
+                                        : kColumnTiles == 1 ? 4
+                                        : kColumnTiles == 2 ? 3
+                                                            : 2;
 
     static constexpr int output_rows(const Product & product) { return product.up.data ? kRows / 2 : kRows; }
 };
 
-// Copies one chunk of a warp's rows. Rows past the end repeat the last one.
-template <int kRows>
-__device__ __forceinline__ void request_chunk(const Product & product, int expert, int first_row, int chunk,
-                                              char * slice) {
-    const Matrix & matrix = product.matrix;
-    const int row_bytes = matrix.row_bytes(), last_row = matrix.rows - 1;
-    const int bytes = min(kChunkBytes, row_bytes - chunk * kChunkBytes);
-    const size_t start = expert * matrix.expert_bytes() + chunk * kChunkBytes;
-    const uint8_t * halves[2] = {matrix.data + start, (product.up.data ? product.up.data : matrix.data) + start};
-    const int skipped = product.up.data ? kRows / 2 : 0;
-    const auto source = [&](int row) {
-        const bool second = row >= kRows / 2;
-        return (second ? halves[1] : halves[0]) +
-               size_t(uint32_t(min(first_row + row - (second ? skipped : 0), last_row))) * uint32_t(row_bytes);
-    };
-    const int lane = threadIdx.x % 32;
-    if (row_bytes % 16 == 0) {
-#pragma unroll 3
-        for (int step = 0; step < kRows * 9; step += 32) {
-            const uint32_t piece = step + lane;
-            copy_async(slice + 16 * piece, source(piece / 9) + 16 * (piece % 9));
-        }
-    } else {
-#pragma unroll 4
-        for (int word = lane; word < kRows * 36; word += 32) {
-            if (word % 36 * 4 < bytes) {
-                copy_word_async(slice + 4 * word, source(word / 36) + word % 36 * 4);
+// Warp w copies run w of each set of warps that share rows.
+template <typename S>
+__device__ __forceinline__ void request_slab(const Product & product, const Tiling & tiling, int expert, int first_row,
+                                             int slab, int warp, char * stage, Transfer & transfer) {
+    const bool up = product.up.data && warp >= kWarps / 2;
+    const Matrix & matrix = up ? product.up : product.matrix;
+    int row = first_row + (up ? warp - kWarps / 2 : warp) * S::kRun;
+    char * to = stage + warp * tiling.run_stride;
+#pragma unroll 1
+    for (int set = 0; set < kWarps >> tiling.k_shift && row < matrix.rows;
+         ++set, row += S::output_rows(product), to += 8 * tiling.run_stride) {
+        const int rows = min(S::kRun, matrix.rows - row);
+        if (tiling.slabs == 1) {
+            transfer.copy(to, matrix.row(expert, row), rows * tiling.row_stride);
+        } else {
+#pragma unroll 1
+            for (int i = 0; i < rows; ++i) {
+                transfer.copy(to + i * kSlabBytes, matrix.row(expert, row + i) + slab * kSlabBytes,
+                              min(kSlabBytes, matrix.row_bytes() - slab * kSlabBytes));
             }
         }
     }
+    transfer.commit();
 }
 
 template <int kRowTiles, int kColumnTiles>
@@ -78,7 +81,8 @@ __global__ void __launch_bounds__(32 * kWarps, Shape<kRowTiles, kColumnTiles>::k
     matmul_tile(const __grid_constant__ MatmulLaunch args) {
     using S = Shape<kRowTiles, kColumnTiles>;
     extern __shared__ __align__(16) char shared[];
-    int32_t * const columns = reinterpret_cast<int32_t *>(shared + args.stages * kWarps * S::kSliceBytes);
+    Header & header = *reinterpret_cast<Header *>(shared);
+    char * const weights = shared + kHeaderBytes;
 
     const int which =
         (int(blockIdx.x) >= args.tilings[1].first_block) + (int(blockIdx.x) >= args.tilings[2].first_block);
@@ -86,175 +90,208 @@ __global__ void __launch_bounds__(32 * kWarps, Shape<kRowTiles, kColumnTiles>::k
     const Tiling & tiling = args.tilings[which];
     const bool routed = product.pairs_per_row != 0;
     // Blocks that read the same weights are neighbours, and so are the unused groups at the end.
-    const uint32_t block = blockIdx.x - tiling.first_block;
-    const int row_tile = routed ? block % tiling.row_tiles : block / tiling.column_tiles;
-    const int column_tile = routed ? block / tiling.row_tiles : block % tiling.column_tiles;
+    const uint32_t block = blockIdx.x - tiling.first_block, inner = routed ? tiling.row_tiles : tiling.column_tiles;
+    const int row_tile = routed ? block % inner : block / inner, column_tile = routed ? block / inner : block % inner;
     pdl_begin(args.constant && !routed);
 
     Groups::Head head{0, column_tile * S::kColumns};
+    int groups = INT32_MAX;
     if (routed) {
-        const int groups = args.groups.counts[args.groups.experts];
+        groups = args.groups.counts[args.groups.experts];
         head = args.groups.heads[column_tile];
-        if (column_tile >= groups) {
-            return;
-        }
+    }
+    if (threadIdx.x < 2) {
+        header.transfers[threadIdx.x].init(kWarps);
+    }
+    __syncthreads();
+    if (__shfl_sync(kAllLanes, column_tile >= groups, 0)) {
+        return;
     }
 
     const int warp = warp_index(), g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-    const int k_warps = tiling.k_warps, k_shift = __ffs(k_warps) - 1;
+    const int expert = __shfl_sync(kAllLanes, head.expert, 0);
+    const int k_shift = tiling.k_shift, k_warps = 1 << k_shift, blocks = product.matrix.blocks();
     const int warp_rows = S::output_rows(product), block_rows = warp_rows * kWarps >> k_shift;
-    const int first_row = row_tile * block_rows + (warp >> k_shift) * warp_rows;
-    const int blocks = product.matrix.blocks(),
-              chunks = first_row < product.matrix.rows ? ceil_div(blocks, kChunkBlocks) : 0;
-    const auto slice = [&](int stage) { return shared + (stage * kWarps + warp) * S::kSliceBytes; };
-    const auto request = [&](int chunk, int stage) {
-        if (chunk < chunks) {
-            request_chunk<S::kRows>(product, head.expert, first_row, chunk, slice(stage));
-        }
-        commit_copies();
+    const auto stage = [&](int slab) { return weights + slab % 2 * 8 * tiling.run_stride; };
+    const auto request = [&](int slab) {
+        request_slab<S>(product, tiling, expert, row_tile * block_rows, slab, warp, stage(slab),
+                        header.transfers[slab % 2]);
     };
-    const int first_chunk = warp & (k_warps - 1);
 
     // These loads go first, since the activations' addresses wait for them.
-    int32_t members[kColumnTiles];
-    int count = args.tokens;
-    if (routed) {
-        count = args.groups.counts[head.expert];
+    int columns[kColumnTiles], count = routed ? args.groups.counts[expert] : args.tokens;
 #pragma unroll
-        for (int n = 0; n < kColumnTiles; ++n) {
-            members[n] = args.groups.members[size_t(head.expert) * args.groups.pairs +
-                                             min(head.first + 8 * n + g, args.groups.pairs - 1)];
+    for (int n = 0; n < kColumnTiles; ++n) {
+        columns[n] = head.first + 8 * n + g;
+        if (routed) {
+            columns[n] =
+                args.groups.members[uint32_t(expert * args.groups.pairs + min(columns[n], args.groups.pairs - 1))];
         }
     }
 #pragma unroll 1
-    for (int stage = 0; stage < 2; ++stage) {
-        request(stage < args.stages ? first_chunk + stage * k_warps : chunks, stage);
+    for (int slab = 0; slab < min(tiling.slabs, 2); ++slab) {
+        request(slab);
     }
-    const Epilogue epilogue(product, head.expert);
+    const Epilogue epilogue(product, expert);
     pdl_wait();
 
+    // A missing token repeats the first, and its sums are dropped.
     count = min(count - head.first, S::kColumns);
+    const int first_column = __shfl_sync(kAllLanes, columns[0], 0);
     const uint4 * in[kColumnTiles];
 #pragma unroll
     for (int n = 0; n < kColumnTiles; ++n) {
-        const int column = routed ? members[n] : head.first + 8 * n + g;
-        const int row = product.pairs_per_row > 1 ? uint32_t(column) / product.pairs_per_row : column;
-        in[n] = reinterpret_cast<const uint4 *>(product.in + size_t(row) * staged_width(product.matrix.width)) + t;
+        const uint32_t column = 8 * n + g < count ? columns[n] : first_column;
+        const uint32_t row = product.pairs_per_row > 1 ? column / product.pairs_per_row : column;
+        in[n] = reinterpret_cast<const uint4 *>(product.in) + row * uint32_t(staged_width(product.matrix.width) / 8);
         if (warp == 0 && t == 0) {
-            columns[8 * n + g] = column;
+            header.columns[8 * n + g] = column;
         }
     }
 
     float sums[kRowTiles][kColumnTiles][4] = {};
+    const int turns = ceil_div(blocks, kChunkBlocks * kWarps);
 #pragma unroll 1
-    for (int chunk = first_chunk, stage = 0; chunk < chunks; chunk += k_warps, stage ^= args.stages - 1) {
-        // Where a block or a token is missing, zeros meet whatever the slice holds, which decodes to finite values.
-        const int present = chunk * kChunkBlocks + t < blocks ? count : 0;
-        uint4 x[S::kAhead][kColumnTiles];
-        const auto load = [&](int word) {
-#pragma unroll
-            for (int n = 0; n < kColumnTiles; ++n) {
-                x[word % S::kAhead][n] = 8 * n + g < present ? in[n][chunk * 32 + word * 4] : uint4{};
-            }
-        };
-#pragma unroll
-        for (int word = 0; word < S::kAhead; ++word) {
-            load(word);
-        }
-        if (args.stages == 1) {
-            await_copies<0>();
-        } else {
-            await_copies<1>();
-        }
-        __syncwarp();
-        // STAMP3
-
-        const uint32_t * words = reinterpret_cast<const uint32_t *>(slice(stage) + g * kChunkBytes + t * kBlockBytes);
-        constexpr int kHalfTileWords = 8 * kChunkBytes / 4;
-        Bf16Scales scales[2 * kRowTiles];
-#pragma unroll
-        for (int half = 0; half < 2 * kRowTiles; ++half) {
-            scales[half] = Bf16Scales(words[half * kHalfTileWords]);
-        }
-#pragma unroll
-        for (int word = 0; word < 8; ++word) {
-#pragma unroll
-            for (int m = 0; m < kRowTiles; ++m) {
-                const uint4 upper = decode_word(words[2 * m * kHalfTileWords + 1 + word], scales[2 * m][word / 2]);
-                const uint4 lower =
-                    decode_word(words[(2 * m + 1) * kHalfTileWords + 1 + word], scales[2 * m + 1][word / 2]);
+    for (int turn = 0; turn < turns; ++turn) {
+        const int chunk = turn * kWarps + (warp & (k_warps - 1)), slab = tiling.slabs > 1 ? turn : 0;
+        if (chunk * kChunkBlocks < blocks) {
+            // A missing block repeats the chunk's first, with scales of zero.
+            const bool present = chunk * kChunkBlocks + t < blocks;
+            const int mine = present ? t : 0;
+            uint4 x[S::kAhead][kColumnTiles];
+            const auto load = [&](int word) {
 #pragma unroll
                 for (int n = 0; n < kColumnTiles; ++n) {
-                    const uint4 & b = x[word % S::kAhead][n];
-                    mma_bf16(sums[m][n], {upper.x, lower.x, upper.y, lower.y}, b.x, b.y);
-                    mma_bf16(sums[m][n], {upper.z, lower.z, upper.w, lower.w}, b.z, b.w);
+                    x[word % S::kAhead][n] = (in[n] + (chunk * 32 + mine))[word * 4];
+                }
+            };
+#pragma unroll
+            for (int word = 0; word < S::kAhead; ++word) {
+                load(word);
+            }
+            const char * run = stage(slab) + ((warp >> k_shift) * 8 + g) * tiling.run_stride +
+                               (chunk - slab * kWarps) * kChunkBytes + mine * kBlockBytes;
+            header.transfers[slab % 2].wait(slab / 2 % 2);
+            // STAMP3
+
+            const uint32_t * rows[S::kRun];
+            Bf16Scales scales[S::kRun];
+#pragma unroll
+            for (int i = 0; i < S::kRun; ++i) {
+                rows[i] = reinterpret_cast<const uint32_t *>(run + i * tiling.row_stride);
+                scales[i] = Bf16Scales(present ? rows[i][0] : 0);
+            }
+#pragma unroll
+            for (int word = 0; word < 8; ++word) {
+#pragma unroll
+                for (int m = 0; m < kRowTiles; ++m) {
+                    const uint4 upper = decode_word(rows[2 * m][1 + word], scales[2 * m][word / 2]);
+                    const uint4 lower = decode_word(rows[2 * m + 1][1 + word], scales[2 * m + 1][word / 2]);
+#pragma unroll
+                    for (int n = 0; n < kColumnTiles; ++n) {
+                        const uint4 & b = x[word % S::kAhead][n];
+                        mma_bf16(sums[m][n], {upper.x, lower.x, upper.y, lower.y}, b.x, b.y);
+                        mma_bf16(sums[m][n], {upper.z, lower.z, upper.w, lower.w}, b.z, b.w);
+                    }
+                }
+                if (word + S::kAhead < 8) {
+                    load(word + S::kAhead);
                 }
             }
-            if (word + S::kAhead < 8) {
-                load(word + S::kAhead);
-            }
         }
-        __syncwarp();
-        request(chunk + args.stages * k_warps, stage);
+        if (turn + 2 < tiling.slabs) {
+            __syncthreads();
+            request(turn + 2);
+        }
     }
-
     // STAMP4
-    float * const mine = reinterpret_cast<float *>(slice(0));
+
+    __syncthreads(); // the sums take the weights' place
+    float * const all_sums = reinterpret_cast<float *>(weights);
 #pragma unroll
-    for (int m = 0; m < kRowTiles; ++m) {
+    for (int n = 0; n < 2 * kColumnTiles; ++n) {
+        float * to = all_sums + warp * S::kWarpSums + (n / 2 * 8 + 2 * t + n % 2) * S::kSumStride + g * S::kRun;
 #pragma unroll
-        for (int n = 0; n < kColumnTiles; ++n) {
-#pragma unroll
-            for (int i = 0; i < 4; ++i) {
-                mine[(8 * n + 2 * t + i % 2) * S::kSumStride + 16 * m + g + i / 2 * 8] = sums[m][n][i];
-            }
+        for (int m = 0; m < kRowTiles; ++m) {
+            reinterpret_cast<float2 *>(to)[m] = {sums[m][n / 2][n % 2], sums[m][n / 2][n % 2 + 2]};
         }
     }
     __syncthreads();
-
     // STAMP5
+
     const int quad_shift = __ffs(block_rows / 4) - 1, row_shift = __ffs(warp_rows) - 1;
+#pragma unroll 1
     for (int item = threadIdx.x; item >> quad_shift < count; item += 32 * kWarps) {
         const int column = item >> quad_shift, row = 4 * item & (block_rows - 1);
+        const float * first =
+            all_sums + (row >> row_shift << k_shift) * S::kWarpSums + column * S::kSumStride + (row & (warp_rows - 1));
         const auto total = [&](int offset) {
-            const char * at = shared + (row >> row_shift << k_shift) * S::kSliceBytes +
-                              (column * S::kSumStride + (row & (warp_rows - 1)) + offset) * sizeof(float);
             float4 sum{};
-#pragma unroll 2
-            for (int k = 0; k < k_warps; ++k) {
-                sum = sum + *reinterpret_cast<const float4 *>(at + k * S::kSliceBytes);
+#pragma unroll
+            for (int k = 0; k < kWarps; ++k) {
+                if (k < k_warps) {
+                    sum = sum + *reinterpret_cast<const float4 *>(first + offset + k * S::kWarpSums);
+                }
             }
             return sum;
         };
         if (row_tile * block_rows + row < product.matrix.rows) {
-            epilogue.store(columns[column], row_tile * block_rows + row, total(0),
+            epilogue.store(header.columns[column], row_tile * block_rows + row, total(0),
                            product.up.data ? total(warp_rows) : float4{});
         }
     }
 }
 
+// False, with nothing launched, if this shape does not suit the rows or the GPU.
 template <int kRowTiles, int kColumnTiles>
-void launch_tiles(const Queue & queue, const MatmulArgs & args) {
+bool launch_tiles(const Queue & queue, const MatmulArgs & args) {
     using S = Shape<kRowTiles, kColumnTiles>;
-    MatmulLaunch plan{args, {}, 1};
+    MatmulLaunch plan{args};
     int blocks = 0;
+    size_t bytes = kWarps * S::kWarpSums * sizeof(float);
     for (int i = 0; i < 3; ++i) {
         const Product & product = args.products[i];
+        const int row_bytes = product.matrix.row_bytes();
         Tiling & tiling = plan.tilings[i];
-        const int chunks = ceil_div(product.matrix.blocks(), kChunkBlocks);
-        while (tiling.k_warps < std::min(chunks, kWarps)) {
-            tiling.k_warps *= 2;
+        while (1 << tiling.k_shift < std::min(ceil_div(row_bytes, kChunkBytes), kWarps)) {
+            ++tiling.k_shift;
         }
+        const int sets = kWarps >> tiling.k_shift;
         tiling.first_block = blocks;
-        tiling.row_tiles = ceil_div(product.matrix.rows, S::output_rows(product) * kWarps / tiling.k_warps);
+        tiling.row_tiles = ceil_div(product.matrix.rows, S::output_rows(product) * sets);
         tiling.column_tiles = product.pairs_per_row ? args.groups.most() : ceil_div(args.tokens, S::kColumns);
-        blocks += tiling.row_tiles * tiling.column_tiles;
-        if (chunks > kWarps && kRowTiles == 2) {
-            plan.stages = 2;
+        tiling.slabs = row_bytes % 16 ? 1 : std::max(1, ceil_div(row_bytes, kSlabBytes));
+        tiling.row_stride = tiling.slabs > 1 ? kSlabBytes : row_bytes;
+        tiling.run_stride = S::kRun * tiling.row_stride | 16; // an odd multiple of 16 makes no bank conflicts
+        if (tiling.run_stride % 16) {
+            return false;
         }
+        blocks += tiling.row_tiles * tiling.column_tiles;
+        bytes = std::max(bytes, size_t(std::min(tiling.slabs, 2)) * sets * 8 * tiling.run_stride);
     }
-    launch(queue, matmul_tile<kRowTiles, kColumnTiles>, blocks, 32 * kWarps,
-           plan.stages * kWarps * S::kSliceBytes + S::kColumns * sizeof(int32_t), plan);
+    if (kHeaderBytes + bytes > queue.device.shared_bytes) {
+        return false;
+    }
+    launch(queue, matmul_tile<kRowTiles, kColumnTiles>, blocks, 32 * kWarps, kHeaderBytes + bytes, plan);
+    return true;
+}
+
+// More rows in a tile need fewer loads of activations, and fewer rows keep more SMs busy.
+template <int kColumnTiles>
+void launch_columns(const Queue & queue, const MatmulArgs & args) {
+    size_t work = 0; // in tiles of 32 rows by 2,048 columns
+    for (const Product & product : args.products) {
+        const int column_tiles = product.pairs_per_row ? args.groups.most() : ceil_div(args.tokens, 8 * kColumnTiles);
+        work += size_t(product.matrix.rows + product.up.rows) * std::min(product.matrix.width, 2048) * column_tiles;
+    }
+    const int waves = work / (32 * 2048 * queue.device.sm_count);
+    const int forced = switch_number("FRT_MT", 0);
+    const bool launched = (forced ? forced == 4 : waves >= (kColumnTiles == 4 ? 2 : 16))
+                              ? launch_tiles<4, kColumnTiles>(queue, args)
+                              : (forced ? forced == 1 : waves < 2) && launch_tiles<1, kColumnTiles>(queue, args);
+    if (!launched) {
+        launch_tiles<2, kColumnTiles>(queue, args);
+    }
 }
 
 } // namespace
@@ -264,19 +301,8 @@ int group_size(int pairs, int experts) {
 }
 
 void matmul(const Queue & queue, const MatmulArgs & args) {
-    const int columns = args.groups.pairs ? args.groups.size : args.tokens;
-    const int rows = args.products[0].matrix.rows + args.products[0].up.rows + args.products[1].matrix.rows +
-                     args.products[2].matrix.rows;
-    if (columns <= 8) {
-        launch_tiles<2, 1>(queue, args);
-    } else if (columns <= 16) {
-        launch_tiles<2, 2>(queue, args);
-    } else if (args.groups.pairs || ceil_div(rows, 64) * ceil_div(columns, 32) >=
-                                        queue.device.sm_count * switch_number("FRT_T1", 90) / 100) {
-        launch_tiles<4, 4>(queue, args); // twice the rows for each load of activations, once the SMs are all busy
-    } else {
-        launch_tiles<2, 4>(queue, args);
-    }
+    const int columns = args.groups.pairs ? args.groups.size : std::min(args.tokens, switch_number("FRT_NT", 32));
+    (columns <= 8 ? launch_columns<1> : columns <= 16 ? launch_columns<2> : launch_columns<4>)(queue, args);
 }
 
 } // namespace flashrt::batched

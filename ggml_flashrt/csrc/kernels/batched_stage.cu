@@ -12,14 +12,18 @@ static __device__ __forceinline__ void route_token(const Routing & routing, int 
     const int slot = threadIdx.x % 32, pair = token * groups.slots + slot;
     const bool used = slot < groups.slots;
     int place = 0;
-    const auto enter = [&](const Choice & choice) { place = used ? atomicAdd(groups.counts + choice.expert, 1) : 0; };
+    const auto enter = [&](int chosen_slot, int expert) {
+        if (slot == chosen_slot) {
+            place = atomicAdd(groups.counts + expert, 1);
+        }
+    };
     Choice choice{};
     if (routing.logits) {
         choice = choose_experts(routing.gating, routing.logits + size_t(token) * groups.experts, enter);
     } else if (used) {
         choice = {routing.given_ids[token * routing.given_stride + slot],
                   routing.given_weights ? routing.given_weights[pair] : 0.0f};
-        enter(choice);
+        enter(slot, choice.expert);
     }
     if (used) {
         routing.ids[pair] = choice.expert;

@@ -23,6 +23,9 @@ struct Matrix {
     constexpr int blocks() const { return width / kBlockValues; }
     constexpr int row_bytes() const { return blocks() * kBlockBytes; }
     constexpr size_t expert_bytes() const { return size_t(rows) * row_bytes(); }
+    constexpr const uint8_t * row(int expert, int index) const {
+        return data + size_t(uint32_t(expert * rows + index)) * uint32_t(row_bytes());
+    }
 };
 
 // RMS norm and its weight. A null `weight` means no norm.

@@ -1,7 +1,7 @@
-// Hopper's warpgroup MMA and shared memory barriers. Only code compiled for sm_90a may use these.
+// Hopper's warpgroup MMA. Only code compiled for sm_90a may use these.
 #pragma once
 
-#include "kernels/ptx.cuh"
+#include "kernels/transfer.cuh"
 
 namespace flashrt::sm90 {
 
@@ -21,14 +21,6 @@ __device__ __forceinline__ char * align_tile(char * shared) {
 // Describes such a tile from byte `at` on: 1,024 bytes between groups of eight rows, 128-byte swizzle.
 __device__ __forceinline__ uint64_t describe(const void * at) {
     return (shared_address(at) >> 4 & 0x3fff) | uint64_t(64) << 16 | uint64_t(64) << 32 | uint64_t(1) << 62;
-}
-
-// Orders ordinary writes to shared memory before the tensor cores' reads.
-__device__ __forceinline__ void fence_shared() {
-#ifndef NOFENCE
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-#endif
-    //
 }
 
 // Orders register writes before the next MMAs.
@@ -67,35 +59,6 @@ template <int kRegisters>
 __device__ __forceinline__ void claim_registers() {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
-
-// A barrier whose phase flips each time that its count of arrivals is reached.
-class Barrier {
-public:
-    __device__ void init(int arrivals) {
-        asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
-    }
-
-    __device__ void arrive() {
-        asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
-    }
-
-    // Arrives once all of this thread's earlier copy_async calls have landed.
-    __device__ void arrive_after_copies() {
-        asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
-    }
-
-    // Returns once the phase of this parity is over. On a new barrier, that holds for parity 1.
-    __device__ void wait(uint32_t parity) {
-        asm volatile(
-            "{ .reg .pred over; again: mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1; @!over bra again; }" ::
-                "r"(shared_address(this)),
-            "r"(parity)
-            : "memory");
-    }
-
-private:
-    uint64_t state_;
-};
 
 // clang-format off
 #define FRT_SUMS4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])

@@ -29,7 +29,7 @@ __device__ __forceinline__ uint16_t * list_of(const AttentionArgs & args, int ru
 
 __global__ void __launch_bounds__(kListThreads) list_tiles(const __grid_constant__ AttentionArgs args) {
     __shared__ uint8_t seen[AttentionArgs::kMostTiles]; // bit 0: not all zero; bit 1: not all minus infinity
-    pdl_begin(false);
+    pdl_wait();
     const int first = blockIdx.x * args.run_queries(), queries = min(args.run_queries(), args.queries - first);
     const uint16_t * mask = args.mask + blockIdx.y * args.mask_stride + first * args.mask_query_stride;
     const int lane = threadIdx.x % 32;
@@ -260,7 +260,7 @@ __global__ void __launch_bounds__(3 * kGroupThreads, 1)
         shared.full[threadIdx.x].init(kGroupThreads);
         shared.empty[threadIdx.x].init(2 * kGroupThreads / 32);
     }
-    pdl_begin(false);
+    pdl_wait();
     const int run = gridDim.y - 1 - blockIdx.y; // late queries see the most, so they start first
     const uint16_t * list = list_of(args, run, blockIdx.z);
     const int length = __shfl_sync(kAllLanes, list[0], 0);

@@ -1,7 +1,7 @@
 // NVFP4 matmul for many tokens on Hopper, dense and grouped.
 //
 // One block stays on each SM and works through tiles of 256 weight rows by up to 128 tokens. A producer warpgroup
-// copies raw weights and gathers activations, running ahead into the next tile. Two consumer warpgroups decode
+// copies raw weights and gathers activations, running ahead into the next tile. Four consumer warpgroups decode
 // weights into registers, as the MMA's first operand, so decoded weights never touch shared memory.
 #include <algorithm>
 
@@ -18,10 +18,11 @@ using namespace sm90;
 
 constexpr int kTileRows = 256;
 constexpr int kColumnStep = 32;
+constexpr int kThreads = 5 * kGroupThreads;
 constexpr int kChunkBytes = kChunkBlocks * kBlockBytes;
-constexpr int kInputSlots = 7;                // each one block of K
-constexpr int kWeightSlots = 3;               // each one chunk of K
-constexpr int kMostTiles = 3 * kGroupThreads; // for one block
+constexpr int kInputSlots = 7;  // each one block of K
+constexpr int kWeightSlots = 3; // each one chunk of K
+constexpr int kMostTiles = 384; // for one block
 
 static_assert(kInputSlots <= (kWeightSlots - 1) * kChunkBlocks, "a free input slot must imply a free weight slot");
 
@@ -81,11 +82,11 @@ __device__ __forceinline__ int column_of(const WideLaunch & args, const Tile & t
                : place;
 }
 
-// Lane 4g + t of consumer warp w holds four rows, which lie in the slot at 32w + 8 * part + g. They are chosen so
-// that its results are neighbours: four rows of the output, or gate and up for two places of a staged row.
-__device__ __forceinline__ int tile_row(bool glu, int warp, int g, int part) {
-    const int place = 16 * warp + 2 * g + part % 2;
-    return glu ? place / 64 * 64 + wide_column(place % 64) : 32 * warp + 4 * g + part;
+// Lane 4g + t of consumer warp w holds the slot's rows 16w + g and 16w + g + 8. They are two neighbours in the output,
+// or gate and up for place 8w + g of a staged row. This is where a tile's row goes; for a GLU, up's follow gate's.
+constexpr int slot_row(bool glu, int row) {
+    const int place = staged_position(row % 128, true);
+    return glu ? place / 8 * 16 + row / 128 * 8 + place % 8 : row / 16 * 16 + row % 2 * 8 + row / 2 % 8;
 }
 
 // A place in the rings.
@@ -101,71 +102,89 @@ struct Cursor {
     __device__ void next_weight() { weight = weight + 1 == kWeightSlots ? 0 : weight + 1; }
 };
 
-__device__ __forceinline__ void request_weights(const Product & product, const Tile & tile, int chunk, char * slot) {
-    const Matrix & matrix = product.matrix;
-    const bool glu = product.up.data;
-    const int row_bytes = matrix.row_bytes(), first_row = tile.row_tile * output_rows(product);
-    const size_t start = tile.expert * matrix.expert_bytes() + chunk * kChunkBytes;
-    const auto source = [&](int warp, int g, int part) {
-        const uint32_t row = min(first_row + tile_row(glu, warp, g, part), matrix.rows - 1);
-        return (glu && part >= 2 ? product.up.data : matrix.data) + start + size_t(row) * uint32_t(row_bytes);
-    };
-    const int thread = threadIdx.x % kGroupThreads;
-    if (row_bytes % 16 == 0) {
-        // Eight lanes copy 128 bytes of a row. The last of them adds the ninth piece.
-        const int g = thread / 8 % 8, piece = thread % 8 * 16;
+// Copies a tile's weights, chunk by chunk. Rows past the end keep stale bytes, which decode to finite values.
+template <bool kGlu>
+class WeightCopier {
+public:
+    __device__ WeightCopier(const Product & product, const Tile & tile) : row_bytes_(product.matrix.row_bytes()) {
+        const int first_row = tile.row_tile * kSideRows;
+        rows_ = product.matrix.rows - first_row;
+        first_ = product.matrix.row(tile.expert, first_row);
+        second_ = kGlu ? product.up.row(tile.expert, first_row) : first_ + 128 * row_bytes_;
+    }
+
+    __device__ __forceinline__ void request(int chunk, char * slot) const {
+        const int thread = threadIdx.x, row = thread / 8;
+        const uint32_t start = chunk * kChunkBytes;
+        if (row_bytes_ % 16) {
 #pragma unroll 1
-        for (int warp = 0; warp < kTileRows / 32; ++warp) {
-#pragma unroll
-            for (int pair = 0; pair < 2; ++pair) {
-                const int part = 2 * pair + thread / 64;
-                const uint8_t * from = source(warp, g, part) + piece;
-                char * to = slot + (32 * warp + 8 * part + g) * kChunkBytes + piece;
-                copy_async(to, from);
-                if (piece == 112) {
-                    copy_async(to + 16, from + 16);
+            for (int at = thread / 4; at < kTileRows; at += kGroupThreads / 4) {
+                const uint8_t * from = (at < 128 ? first_ : second_) + at % 128 * row_bytes_ + start;
+#pragma unroll 1
+                for (uint32_t byte = thread % 4 * 4;
+                     at % kSideRows < rows_ && byte < min(kChunkBytes, row_bytes_ - start); byte += 16) {
+                    copy_word_async(slot + slot_row(kGlu, at) * kChunkBytes + byte, from + byte);
                 }
             }
+            return;
         }
-    } else {
-        const int words = min(kChunkBytes, row_bytes - chunk * kChunkBytes) / 4;
-#pragma unroll 1
-        for (int at = thread / 4; at < kTileRows; at += kGroupThreads / 4) {
-            const uint8_t * from = source(at / 32, at % 8, at / 8 % 4);
-            for (int word = thread % 4; word < words; word += 4) {
-                copy_word_async(slot + at * kChunkBytes + 4 * word, from + 4 * word);
+        // Eight lanes copy 128 bytes of a row. slot_row only permutes bits, so each step adds a constant.
+        char * to = slot + slot_row(kGlu, row) * kChunkBytes + thread % 8 * 16;
+#pragma unroll
+        for (int side = 0; side < 2; ++side) {
+            const uint8_t * base = (side ? second_ : first_) + start;
+            const uint8_t * from = base + (row * row_bytes_ + thread % 8 * 16);
+#pragma unroll
+            for (int step = 128 * side; step < 128 * side + 128; step += 16, from += 16 * row_bytes_) {
+                if (row + step % kSideRows < rows_) {
+                    copy_async(to + slot_row(kGlu, step) * kChunkBytes, from);
+                }
+            }
+            if (thread + 128 * side % kSideRows < rows_) {
+                copy_async(slot + (slot_row(kGlu, thread) + slot_row(kGlu, 128 * side)) * kChunkBytes + 128,
+                           base + (thread * row_bytes_ + 128));
             }
         }
     }
-}
 
+private:
+    static constexpr int kSideRows = kGlu ? kTileRows / 2 : kTileRows;
+
+    uint32_t row_bytes_;
+    int rows_;
+    const uint8_t *first_, *second_; // the tile's two halves
+};
+
+template <bool kGlu>
 __device__ __forceinline__ void produce(const WideLaunch & args, const Tile & tile, Shared & shared, Cursor & cursor) {
     const Product & product = args.products[tile.product];
-    const int first = threadIdx.x % kGroupThreads / 8, piece = threadIdx.x % 8;
-    const uint32_t row_bytes = staged_width(product.matrix.width) * sizeof(Bf16);
-    const int blocks = product.matrix.blocks();
-    uint32_t rows[kWideGroup / 16];
+    const int first = threadIdx.x / 8, piece = threadIdx.x % 8, blocks = product.matrix.blocks();
+    const WeightCopier<kGlu> weights(product, tile);
+    uint32_t pieces[kWideGroup / 16]; // of 16 bytes, from the start of the staged rows
 #pragma unroll
     for (int i = 0; i < kWideGroup / 16; ++i) {
-        rows[i] = column_of(args, tile, first + 16 * i);
-    }
-#pragma unroll
-    for (uint32_t & row : rows) {
-        row /= max(product.pairs_per_row, 1);
+        pieces[i] = column_of(args, tile, first + 16 * i);
     }
 #pragma unroll 1
     for (int block = 0; block < int(round_up(blocks, kChunkBlocks)); ++block) {
         shared.empty[cursor.input].wait(cursor.parity ^ 1);
         if (block % kChunkBlocks == 0) {
-            request_weights(product, tile, block / kChunkBlocks, shared.weights[cursor.weight]);
+            weights.request(block / kChunkBlocks, shared.weights[cursor.weight]);
             cursor.next_weight();
         }
-        const char * from = reinterpret_cast<const char *>(product.in) + block * kRowBytes + 16 * piece;
+        if (block == 0) {
+#pragma unroll
+            for (uint32_t & at : pieces) {
+                at = at / max(product.pairs_per_row, 1) * (staged_width(product.matrix.width) / 8) + piece;
+            }
+        }
+        const uint4 * from = reinterpret_cast<const uint4 *>(product.in) + block * 8;
+        char * to = shared.inputs[cursor.input] + swizzled(first, piece);
+        const int columns = block < blocks ? tile.columns - first : 0;
 #pragma unroll
         for (int i = 0; i < kWideGroup / 16; ++i) {
-            if (first + 16 * i < tile.columns && block < blocks) {
-                copy_async(shared.inputs[cursor.input] + swizzled(first, piece) + 16 * i * kRowBytes,
-                           from + size_t(rows[i]) * row_bytes);
+            if (16 * i < columns) {
+                copy_async(to + 16 * i * kRowBytes, from + pieces[i]);
             }
         }
         shared.full[cursor.input].arrive_after_copies();
@@ -173,141 +192,108 @@ __device__ __forceinline__ void produce(const WideLaunch & args, const Tile & ti
     }
 }
 
-// A lane's four rows in eight columns. A negative column is not stored.
+using Sums = float[kWideGroup / 2];
+
+template <int kColumns>
+__device__ __forceinline__ void multiply(Sums & all_sums, int blocks, Shared & shared, Cursor & cursor) {
+    const int lane = threadIdx.x % 32, t = lane % 4;
+    const int offset = (threadIdx.x / 32 - 4) * 16 * kChunkBytes + lane / 4 * kChunkBytes;
+    auto & sums = reinterpret_cast<float(&)[kColumns / 2]>(all_sums);
+    pin(sums);
+    // A short last chunk still turns the input ring by four, which is what keeps its weights from being overwritten.
+#pragma unroll 1
+    for (int first = 0; first < blocks; first += kChunkBlocks, cursor.next_weight()) {
+        const uint32_t * words = reinterpret_cast<const uint32_t *>(shared.weights[cursor.weight] + offset);
+#pragma unroll 1
+        for (int block = first; block < first + kChunkBlocks; ++block, words += kBlockBytes / 4, cursor.next_input()) {
+            shared.full[cursor.input].wait(cursor.parity);
+            if (block < blocks) {
+                // The lane takes words t and t + 4, which lie in groups t / 2 and t / 2 + 2.
+                const uint32_t * lower_words = words + 8 * kChunkBytes / 4;
+                const nv_bfloat162 upper_scales = Bf16Scales(words[0] >> t / 2 * 8).even;
+                const nv_bfloat162 lower_scales = Bf16Scales(lower_words[0] >> t / 2 * 8).even;
+                const uint64_t input = describe(shared.inputs[cursor.input]);
+#ifndef NOFENCE
+                fence_shared();
+#endif
+#pragma unroll
+                for (int half = 0; half < 2; ++half) {
+                    const auto pick = half ? __high2bfloat162 : __low2bfloat162;
+                    uint4 upper = decode_word(words[1 + 4 * half + t], pick(upper_scales));
+                    uint4 lower = decode_word(lower_words[1 + 4 * half + t], pick(lower_scales));
+                    pin(upper);
+                    pin(lower);
+                    fence_registers();
+                    mma_bf16(sums, {upper.x, lower.x, upper.y, lower.y}, input + 4 * half);
+                    mma_bf16(sums, {upper.z, lower.z, upper.w, lower.w}, input + 4 * half + 2);
+                    commit_mmas();
+                    // The other warpgroups keep the tensor cores busy while this one decodes.
+                    await_mmas<0>();
+                    pin(sums);
+                }
+            }
+            __syncwarp();
+            if (lane == 0) {
+                shared.empty[cursor.input].arrive();
+            }
+        }
+    }
+}
+
+// A lane's two rows in four columns. A negative column is not stored.
 struct Results {
-    int columns[8];
-    float4 values[8];
+    int columns[4];
+    float2 values[4];
 };
 
 __device__ __forceinline__ void store_hidden(const Product & product, const Results & results, int row, int place) {
+    nv_bfloat16 * const staged = reinterpret_cast<nv_bfloat16 *>(product.staged) + place;
+    const uint32_t rows = product.matrix.rows, width = staged_width(rows);
 #pragma unroll
-    for (int j = 0; j < 8; ++j) {
-        const float4 & v = results.values[j];
-        const float2 hidden{swiglu(v.x, v.z), swiglu(v.y, v.w)};
-        const size_t column = uint32_t(results.columns[j]);
+    for (int j = 0; j < 4; ++j) {
         if (results.columns[j] >= 0) {
-            *reinterpret_cast<nv_bfloat162 *>(product.staged + column * uint32_t(staged_width(product.matrix.rows)) +
-                                              place) = __float22bfloat162_rn(hidden);
+            const size_t column = uint32_t(results.columns[j]);
+            const float hidden = swiglu(results.values[j].x, results.values[j].y);
+            staged[column * width] = __float2bfloat16(hidden);
             if (product.merge.out) {
-                float * out = product.merge.out + column * uint32_t(product.matrix.rows) + row;
-                out[0] = hidden.x;
-                out[2] = hidden.y;
+                product.merge.out[column * rows + row] = hidden;
             }
         }
     }
 }
 
 // Residuals load first, and together, since the output may be their memory.
-__device__ __forceinline__ void store_merged(const Product & product, const Results & results, int row) {
+__device__ __forceinline__ void store_merged(const Product & product, Results & results, int row) {
     const Merge & merge = product.merge;
-    const auto at = [&](int j) { return size_t(uint32_t(results.columns[j])) * uint32_t(product.matrix.rows) + row; };
-    if (!merge.residual) {
+    const auto at = [&](int j) { return size_t(uint32_t(results.columns[j])) * uint32_t(product.matrix.rows); };
+    if (merge.residual) {
 #pragma unroll
-        for (int j = 0; j < 8; ++j) {
-            if (results.columns[j] >= 0) {
-                *reinterpret_cast<float4 *>(merge.out + at(j)) = results.values[j];
-            }
+        for (int j = 0; j < 4; ++j) {
+            const float2 residual =
+                results.columns[j] >= 0 ? *reinterpret_cast<const float2 *>(merge.residual + row + at(j)) : float2{};
+            results.values[j] = {apply(merge, results.values[j].x, residual.x),
+                                 apply(merge, results.values[j].y, residual.y)};
         }
-        return;
-    }
-    float4 residuals[8];
-#pragma unroll
-    for (int j = 0; j < 8; ++j) {
-        residuals[j] = results.columns[j] >= 0 ? *reinterpret_cast<const float4 *>(merge.residual + at(j)) : float4{};
     }
 #pragma unroll
-    for (int j = 0; j < 8; ++j) {
+    for (int j = 0; j < 4; ++j) {
         if (results.columns[j] >= 0) {
-            *reinterpret_cast<float4 *>(merge.out + at(j)) = apply(merge, results.values[j], residuals[j]);
+            *reinterpret_cast<float2 *>(merge.out + row + at(j)) = results.values[j];
         }
-    }
-}
-
-using Sums = float[2][kWideGroup / 2];
-
-template <int kColumns>
-__device__ __forceinline__ void multiply(Sums & sums, int blocks, Shared & shared, Cursor & cursor) {
-    const int warp = warp_index() - 4, lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
-    const auto used = [&](int m) -> float(&)[kColumns / 2] {
-        return reinterpret_cast<float(&)[kColumns / 2]>(sums[m]);
-    };
-    pin(used(0));
-    pin(used(1));
-
-#pragma unroll 1
-    for (int block = 0; block < blocks; ++block) {
-        shared.full[cursor.input].wait(cursor.parity);
-        fence_shared();
-        const uint32_t * words = reinterpret_cast<const uint32_t *>(
-            shared.weights[cursor.weight] + (32 * warp + g) * kChunkBytes + block % kChunkBlocks * kBlockBytes);
-        constexpr int kPartWords = 8 * kChunkBytes / 4;
-        const uint64_t input = describe(shared.inputs[cursor.input]);
-        // The lane takes words t and t + 4, which lie in groups t / 2 and t / 2 + 2.
-        nv_bfloat162 scales[4];
-        uint32_t codes[2][4];
-#pragma unroll
-        for (int part = 0; part < 4; ++part) {
-            scales[part] = Bf16Scales(words[part * kPartWords] >> t / 2 * 8).even;
-            codes[0][part] = words[part * kPartWords + 1 + t];
-            codes[1][part] = words[part * kPartWords + 5 + t];
-        }
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-            uint4 decoded[4];
-#pragma unroll
-            for (int part = 0; part < 4; ++part) {
-                decoded[part] = decode_word(codes[half][part],
-                                            half ? __high2bfloat162(scales[part]) : __low2bfloat162(scales[part]));
-                pin(decoded[part]);
-            }
-            fence_registers();
-#pragma unroll
-            for (int m = 0; m < 2; ++m) {
-                const uint4 &upper = decoded[2 * m], &lower = decoded[2 * m + 1];
-                mma_bf16(used(m), {upper.x, lower.x, upper.y, lower.y}, input + 4 * half);
-                mma_bf16(used(m), {upper.z, lower.z, upper.w, lower.w}, input + 4 * half + 2);
-            }
-            commit_mmas();
-        }
-        // The other warpgroup keeps the tensor cores busy while this one decodes its next block.
-        await_mmas<0>();
-        pin(used(0));
-        pin(used(1));
-        if (lane == 0) {
-            shared.empty[cursor.input].arrive();
-        }
-        cursor.next_input();
-        if (block % kChunkBlocks == kChunkBlocks - 1 || block == blocks - 1) {
-            cursor.next_weight();
-        }
-    }
-    // A short last chunk still turns the input ring by four, which is what keeps its weights from being overwritten.
-#pragma unroll 1
-    for (int block = blocks; block % kChunkBlocks; ++block) {
-        shared.full[cursor.input].wait(cursor.parity);
-        __syncwarp();
-        if (lane == 0) {
-            shared.empty[cursor.input].arrive();
-        }
-        cursor.next_input();
     }
 }
 
 __device__ __forceinline__ void consume(const WideLaunch & args, const Tile & tile, Shared & shared, Cursor & cursor) {
     const Product & product = args.products[tile.product];
-    const int warp = warp_index() - 4, lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
-    const bool glu = product.up.data;
-    const int row = tile.row_tile * output_rows(product) + tile_row(glu, warp, g, 0);
-    const float scale = kDecodedGain * (product.matrix.scale ? product.matrix.scale[tile.expert] : 1.0f);
-    const float last_scale = !glu ? scale : kDecodedGain * (product.up.scale ? product.up.scale[tile.expert] : 1.0f);
-    int columns[kWideGroup / 32];
-#pragma unroll
-    for (int i = 0; i < kWideGroup / 32; ++i) {
-        columns[i] = column_of(args, tile, 32 * i + lane);
+    const int width = __shfl_sync(kAllLanes, tile.columns, 0),
+              blocks = __shfl_sync(kAllLanes, product.matrix.blocks(), 0);
+    // The epilogue's loads cannot start here, for want of registers, but they can be made short.
+    if (product.matrix.scale && threadIdx.x == kGroupThreads) {
+        prefetch(product.matrix.scale + tile.expert);
+        prefetch((product.up.scale ? product.up : product.matrix).scale + tile.expert);
     }
 
     Sums sums = {};
-    const int width = __shfl_sync(kAllLanes, tile.columns, 0), blocks = product.matrix.blocks();
     if (width <= 32) {
         multiply<32>(sums, blocks, shared, cursor);
     } else if (width <= 64) {
@@ -318,30 +304,39 @@ __device__ __forceinline__ void consume(const WideLaunch & args, const Tile & ti
         multiply<128>(sums, blocks, shared, cursor);
     }
 
-    const int rows = product.matrix.rows;
-    const auto bias_of = [&](const Matrix & matrix, int offset) {
-        return matrix.bias && row < rows ? matrix.bias[tile.expert * rows + row + offset] : 0.0f;
-    };
-    const float4 bias = glu ? float4{bias_of(product.matrix, 0), bias_of(product.matrix, 2), bias_of(product.up, 0),
-                                     bias_of(product.up, 2)}
-                            : float4{bias_of(product.matrix, 0), bias_of(product.matrix, 1), bias_of(product.matrix, 2),
-                                     bias_of(product.matrix, 3)};
+    const int lane = threadIdx.x % 32, place = (threadIdx.x - kGroupThreads) / 4;
+    const bool glu = product.up.data;
+    const Matrix & second = glu ? product.up : product.matrix;
+    const int first_row = tile.row_tile * output_rows(product), rows = product.matrix.rows;
+    const int row = first_row + (glu ? place / 64 * 64 + wide_column(place % 64) : 2 * place);
+    int columns[kWideGroup / 32];
 #pragma unroll
     for (int i = 0; i < kWideGroup / 32; ++i) {
-        if (32 * i >= width) {
+        columns[i] = column_of(args, tile, 32 * i + lane);
+    }
+    const auto scale_of = [&](const Matrix & matrix) {
+        return kDecodedGain * (matrix.scale ? matrix.scale[tile.expert] : 1.0f);
+    };
+    const auto bias_of = [&](const Matrix & matrix, int at) {
+        return matrix.bias && row < rows ? matrix.bias[tile.expert * rows + at] : 0.0f;
+    };
+    const float2 scale{scale_of(product.matrix), scale_of(second)},
+        bias{bias_of(product.matrix, row), bias_of(second, row + !glu)};
+#pragma unroll
+    for (int i = 0; i < kWideGroup / 16; ++i) {
+        if (16 * i >= width) {
             break;
         }
         Results results;
 #pragma unroll
-        for (int j = 0; j < 8; ++j) {
-            const int column = 8 * (j / 2) + 2 * t + j % 2, at = 16 * i + 4 * (j / 2) + j % 2;
-            const int owner = __shfl_sync(kAllLanes, columns[i], column);
-            results.columns[j] = 32 * i + column < tile.columns && row < rows ? owner : -1;
-            results.values[j] = {fmaf(sums[0][at], scale, bias.x), fmaf(sums[0][at + 2], scale, bias.y),
-                                 fmaf(sums[1][at], last_scale, bias.z), fmaf(sums[1][at + 2], last_scale, bias.w)};
+        for (int j = 0; j < 4; ++j) {
+            const int column = 16 * i + 8 * (j / 2) + 2 * (lane % 4) + j % 2, at = 8 * i + 4 * (j / 2) + j % 2;
+            const int owner = __shfl_sync(kAllLanes, columns[i / 2], column % 32);
+            results.columns[j] = column < width && row < rows ? owner : -1;
+            results.values[j] = {fmaf(sums[at], scale.x, bias.x), fmaf(sums[at + 2], scale.y, bias.y)};
         }
         if (glu) {
-            store_hidden(product, results, row, tile.row_tile * output_rows(product) + 16 * warp + 2 * g);
+            store_hidden(product, results, row, first_row + place);
         } else {
             store_merged(product, results, row);
         }
@@ -350,31 +345,37 @@ __device__ __forceinline__ void consume(const WideLaunch & args, const Tile & ti
 
 #endif
 
-__global__ void __launch_bounds__(3 * kGroupThreads, 1)
-    matmul_tiles([[maybe_unused]] const __grid_constant__ WideLaunch args) {
+__global__ void __launch_bounds__(kThreads, 1) matmul_tiles([[maybe_unused]] const __grid_constant__ WideLaunch args) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     extern __shared__ __align__(16) char memory[];
     Shared & shared = *reinterpret_cast<Shared *>(align_tile(memory));
     if (threadIdx.x < kInputSlots) {
         shared.full[threadIdx.x].init(kGroupThreads);
-        shared.empty[threadIdx.x].init(2 * kGroupThreads / 32);
+        shared.empty[threadIdx.x].init(4 * kGroupThreads / 32);
     }
-    pdl_begin(false);
-    shared.tiles[threadIdx.x] = find_tile(args, threadIdx.x * gridDim.x + blockIdx.x);
-    const int tiles = __syncthreads_count(shared.tiles[threadIdx.x].columns);
+    pdl_wait();
+    if (threadIdx.x < kMostTiles) {
+        shared.tiles[threadIdx.x] = find_tile(args, threadIdx.x * gridDim.x + blockIdx.x);
+    }
+    const int tiles = __syncthreads_count(threadIdx.x < kMostTiles && shared.tiles[threadIdx.x].columns);
 
     Cursor cursor;
     if (warp_index() < 4) {
-        give_up_registers<72>();
+        give_up_registers<56>();
         for (int i = 0; i < tiles; ++i) {
-            produce(args, Tile(shared.tiles[i]), shared, cursor);
+            const Tile tile = shared.tiles[i];
+            if (args.products[tile.product].up.data) {
+                produce<true>(args, tile, shared, cursor);
+            } else {
+                produce<false>(args, tile, shared, cursor);
+            }
         }
         commit_copies();
         await_copies<0>();
     } else {
-        claim_registers<216>();
+        claim_registers<104>();
         for (int i = 0; i < tiles; ++i) {
-            consume(args, Tile(shared.tiles[i]), shared, cursor);
+            consume(args, shared.tiles[i], shared, cursor);
         }
     }
 #endif
@@ -405,7 +406,7 @@ void wide_matmul(const Queue & queue, const MatmulArgs & args) {
     const WideLaunch plan{args, choose_dense_columns(args, queue.device.sm_count)};
     const int tiles = count_tiles(args, plan.dense_columns);
     const int blocks = std::max(std::min(tiles, queue.device.sm_count), ceil_div(tiles, kMostTiles));
-    launch(queue, matmul_tiles, blocks, 3 * kGroupThreads, sizeof(Shared) + 1024, plan);
+    launch(queue, matmul_tiles, blocks, kThreads, sizeof(Shared) + 1024, plan);
 }
 
 } // namespace flashrt::batched

@@ -23,7 +23,7 @@ __device__ __forceinline__ float lowest_if_nan(float x) {
     return isnan(x) ? -FLT_MAX : x;
 }
 
-// `chosen(choice)` runs as soon as the experts are known, ahead of their weights.
+// The whole warp calls `chosen(slot, expert)` as soon as it knows a slot's expert.
 template <int kPerLane, typename Chosen>
 __device__ __forceinline__ Choice choose_experts(const Gating & gating, const float * logits, Chosen chosen) {
     const int lane = threadIdx.x % 32;
@@ -59,6 +59,7 @@ __device__ __forceinline__ Choice choose_experts(const Gating & gating, const fl
     }
 
     Choice choice{0, 0.0f};
+#pragma unroll 1
     for (int slot = 0; slot < gating.slots; ++slot) {
         uint32_t best = 0, first = kMaxExperts;
 #pragma unroll
@@ -71,15 +72,16 @@ __device__ __forceinline__ Choice choose_experts(const Gating & gating, const fl
             first = keys[i] == best ? lane + 32 * i : first;
         }
         const int expert = __reduce_min_sync(kAllLanes, best == winner ? first : kMaxExperts);
+        chosen(slot, expert);
 #pragma unroll
         for (int i = 0; i < kPerLane; ++i) {
             keys[i] = expert == lane + 32 * i ? 0x007fffff : keys[i]; // the key of minus infinity
         }
         choice.expert = lane == slot ? expert : choice.expert;
     }
-    chosen(choice);
 
     float sum = 0.0f; // stock adds each weight in the lane that held it
+#pragma unroll 2
     for (int slot = 0; slot < gating.slots; ++slot) {
         const int expert = __shfl_sync(kAllLanes, choice.expert, slot);
         float mine = 0.0f;

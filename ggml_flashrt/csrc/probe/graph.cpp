@@ -1,4 +1,5 @@
 // Records a real, allocated llama.cpp graph through the evaluation callback, and runs the matchers on it.
+#include <map>
 #include <nlohmann/json.hpp>
 
 #include "ggml-cpp.h"
@@ -30,6 +31,11 @@ PROBE_API bool frt_graph_record(ggml_tensor * node, bool ask, void * graph) {
     return !ask;
 }
 
+// A ggml_abort_callback. Recording needs no values, so the CPU backend stops after the first node.
+PROBE_API bool frt_graph_abort(void *) {
+    return true;
+}
+
 // Moves a node's memory to `offset` bytes past another's, as an allocator might.
 PROBE_API void frt_graph_alias(frt_graph * graph, int node, int onto, int offset) {
     ggml_tensor * moved = graph->nodes.at(node);
@@ -55,9 +61,52 @@ PROBE_API void frt_graph_spread(frt_graph * graph) {
     }
 }
 
-// Gives a node a reader outside the graph.
-PROBE_API void frt_graph_expose(frt_graph * graph, int node) {
-    graph->nodes.at(node)->flags |= GGML_TENSOR_FLAG_OUTPUT;
+// Gives a node a reader outside the graph, or takes it away.
+PROBE_API void frt_graph_expose(frt_graph * graph, int node, bool exposed) {
+    int32_t & flags = graph->nodes.at(node)->flags;
+    flags = exposed ? flags | GGML_TENSOR_FLAG_OUTPUT : flags & ~GGML_TENSOR_FLAG_OUTPUT;
+}
+
+static uintptr_t address(const void * data) {
+    return reinterpret_cast<uintptr_t>(data);
+}
+
+// Where in the graph's memory a plan tells the kernels to write.
+static std::vector<uintptr_t> writes(const Plan & plan) {
+    std::vector<const void *> outputs;
+    if (const auto * normed = std::get_if<NormedPlan>(&plan)) {
+        outputs = {normed->normed, normed->heads.ops[0].out, normed->heads.ops[1].out, normed->heads.ops[2].out};
+    } else if (const auto * attention = std::get_if<AttentionArgs>(&plan)) {
+        outputs = {attention->out};
+    } else if (const auto * ffn = std::get_if<FfnPlan>(&plan)) {
+        outputs = {ffn->merge.out};
+    } else {
+        outputs = {std::get<ProjectionPlan>(plan).merge.out};
+    }
+    std::vector<uintptr_t> addresses;
+    for (const void * output : outputs) {
+        if (output) {
+            addresses.push_back(address(output));
+        }
+    }
+    return addresses;
+}
+
+// `earlier` has the index of each node before this one.
+static nlohmann::json describe(Tensor node, const std::map<Tensor, int> & earlier) {
+    std::vector<int> sources;
+    for (Tensor source : node->src) {
+        if (earlier.count(source)) {
+            sources.push_back(earlier.at(source));
+        }
+    }
+    return {{"name", node->name},
+            {"op", ggml_op_desc(node)},
+            {"computes", !is_view(node) && !ggml_is_empty(node)},
+            {"nvfp4", node->src[0] && node->src[0]->type == GGML_TYPE_NVFP4},
+            {"sources", sources},
+            {"address", address(node->data)},
+            {"size", ggml_nbytes(node)}};
 }
 
 // Matches as the hook would on a made-up GPU. Returns JSON, valid until the next call.
@@ -70,13 +119,12 @@ PROBE_API const char * frt_graph_match(frt_graph * graph, int compute_capability
     }
 
     nlohmann::json nodes = nlohmann::json::array(), matches = nodes, declines = nodes;
+    std::map<Tensor, int> earlier;
     const Matcher matcher{Switches()};
     for (int index = 0, covered = -1; index < cgraph->n_nodes; ++index) {
         Tensor node = cgraph->nodes[index];
-        nodes.push_back({{"name", node->name},
-                         {"op", ggml_op_desc(node)},
-                         {"computes", !is_view(node) && !ggml_is_empty(node)},
-                         {"nvfp4", node->src[0] && node->src[0]->type == GGML_TYPE_NVFP4}});
+        nodes.push_back(describe(node, earlier));
+        earlier[node] = index;
         if (index <= covered || is_view(node)) {
             continue;
         }
@@ -88,7 +136,10 @@ PROBE_API const char * frt_graph_match(frt_graph * graph, int compute_capability
         if (match) {
             covered = match->last;
             for (size_t row = match->window; row <= match->window + match->staged; ++row) {
-                matches.push_back({{"window", window_table()[row].name}, {"first", index}, {"last", covered}});
+                matches.push_back({{"window", window_table()[row].name},
+                                   {"first", index},
+                                   {"last", covered},
+                                   {"writes", writes(match->plan)}});
             }
         }
     }

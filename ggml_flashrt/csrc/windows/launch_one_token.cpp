@@ -54,17 +54,31 @@ bool run(const Launch & launch, const NormedPlan & plan) {
     return true;
 }
 
-bool run(const Launch & launch, const FfnPlan & plan) {
-    const int slots = plan.gating.slots, width = (slots ? plan.routed : plan.dense)[0].width;
-    GluArgs up{{plan.x, width, plan.norm},
-               {plan.dense[0], plan.dense[1]},
-               {plan.routed[0], plan.routed[1]},
-               plan.routed[2],
-               plan.gating,
-               nullptr,
-               plan.given.ids,
-               plan.given_weights};
-    RouterArgs router{up.input, plan.router, plan.gating.experts, nullptr, nullptr, plan.constant};
+static bool run_dense(const Launch & launch, const FfnPlan & plan) {
+    float * hidden;
+    if (!launch.allocate([&](Carver & carver) { hidden = carver.take<float>(plan.dense[0].rows); })) {
+        return false;
+    }
+    MatvecArgs up{{plan.x, plan.dense[0].width, plan.norm}, {plan.dense[0], plan.dense[1]}, {{hidden}}};
+    MatvecArgs down{{hidden, plan.dense[2].width}, {plan.dense[2]}, {plan.merge}};
+    up.constant = down.constant = plan.constant;
+    up.gated = true;
+    matvec(launch.queue, up);
+    matvec(launch.queue, down);
+    return true;
+}
+
+static bool run_experts(const Launch & launch, const FfnPlan & plan) {
+    const int slots = plan.gating.slots, width = plan.routed[0].width;
+    RouterArgs router{{plan.x, width, plan.norm}, plan.router, plan.gating.experts, nullptr, nullptr, plan.constant};
+    MoeGluArgs up{{plan.x, width},
+                  {plan.dense[0], plan.dense[1]},
+                  {plan.routed[0], plan.routed[1]},
+                  plan.routed[2],
+                  plan.gating,
+                  nullptr,
+                  plan.given.ids,
+                  plan.given_weights};
     up.constant = plan.constant;
     if (!launch.allocate([&](Carver & carver) {
             router.logits = carver.take<float>(plan.gating.experts);
@@ -76,18 +90,17 @@ bool run(const Launch & launch, const FfnPlan & plan) {
     }
     if (plan.router.data) {
         route(launch.queue, router);
-        up.input = {nullptr, width, {}, router.quantized};
+        up.input.quantized = router.quantized;
         up.logits = router.logits;
     }
-    glu(launch.queue, up);
-    if (slots) {
-        moe_down(launch.queue,
-                 {up.hidden, up.route, slots, plan.routed[2], plan.dense[2], plan.rescale, plan.merge, plan.constant});
-    } else {
-        matvec(launch.queue,
-               {{up.hidden, plan.dense[2].width}, {plan.dense[2]}, {plan.merge}, nullptr, 1, 0, plan.constant});
-    }
+    moe_glu(launch.queue, up);
+    moe_down(launch.queue,
+             {up.hidden, up.route, slots, plan.routed[2], plan.dense[2], plan.rescale, plan.merge, plan.constant});
     return true;
+}
+
+bool run(const Launch & launch, const FfnPlan & plan) {
+    return plan.gating.slots ? run_experts(launch, plan) : run_dense(launch, plan);
 }
 
 } // namespace flashrt::one_token

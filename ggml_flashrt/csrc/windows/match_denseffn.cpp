@@ -23,7 +23,7 @@ bool match_denseffn(Walk & walk, Plan & plan) {
     ffn.merge = merged.merge;
     ffn.constant = glu->gate.constant && glu->up.constant && down->constant && (!norm || is_constant(norm->weight));
     plan = ffn;
-    return fits_stream(walk, ffn.dense[0].width, ffn.norm) && fits_stream(walk, ffn.dense[2].width, {}) &&
+    return fits_stream(walk, ffn.dense[0].width, ffn.norm, 2) && fits_stream(walk, ffn.dense[2].width, {}) &&
            walk.seal({merged.out});
 }
 

@@ -101,9 +101,11 @@ bool fits(const Walk & walk, const FfnPlan & ffn) {
     }
     const one_token::MoeDownArgs down{nullptr, nullptr, ffn.gating.slots, ffn.routed[2], ffn.dense[2]};
     const one_token::RouterArgs router{{nullptr, ffn.routed[0].width, ffn.norm}, ffn.router};
-    return (std::max(down.shared_bytes(), router.shared_bytes()) <= walk.site().device.shared_bytes ||
-            walk.decline("the experts' rows do not fit in shared memory")) &&
-           fits_stream(walk, ffn.routed[0].width, {});
+    const Device & device = walk.site().device;
+    const one_token::MoeGluShape glu(device, ffn.routed[0].width, ffn.dense[0].rows, ffn.routed[0].rows,
+                                     ffn.gating.slots);
+    return (glu.fits && std::max(down.shared_bytes(), router.shared_bytes()) <= device.shared_bytes) ||
+           walk.decline("the experts' rows do not fit in shared memory");
 }
 
 } // namespace

@@ -12,9 +12,9 @@ Affine affine_of(Tensor scale) {
     return {ggml_get_op_params_f32(scale, 0), ggml_get_op_params_f32(scale, 1)};
 }
 
-bool fits_stream(const Walk & walk, int width, Norm norm) {
+bool fits_stream(const Walk & walk, int width, Norm norm, int sides) {
     return walk.site().most_tokens > 1 ||
-           one_token::stream_shared_bytes({nullptr, width, norm}) <= walk.site().device.shared_bytes ||
+           one_token::most_tile_rows(walk.site().device, {nullptr, width, norm}, sides, 2) ||
            walk.decline("the input row does not fit in shared memory");
 }
 
@@ -108,6 +108,11 @@ std::optional<ProjectionPart> take_projection(Walk & walk, ggml_op op, Tensor so
     }
     if (batched::is_wide(tokens) && (!walk.site().device.wgmma || weight->ne[1] % 4 || weight->ne[2] > INT16_MAX)) {
         walk.decline("the prefill matmul needs Hopper, and rows in fours");
+        return {};
+    }
+    if (tokens > 1 && !batched::is_wide(tokens) &&
+        !batched::fits_matmul(walk.site().device, {nullptr, nullptr, nullptr, int(weight->ne[0])})) {
+        walk.decline("the rows do not fit in shared memory");
         return {};
     }
     Tensor scale = take_scale(ahead, out);

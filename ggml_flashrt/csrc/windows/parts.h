@@ -45,7 +45,7 @@ MergePart take_merge(Walk & walk, Tensor branch);
 
 Affine affine_of(Tensor scale);
 
-// Whether a one-token kernel can hold an input row of this width beside its weight rings. Declines if not.
-bool fits_stream(const Walk & walk, int width, Norm norm);
+// Whether a one-token kernel can hold an input row of this width beside rows of `sides` matrices. Declines if not.
+bool fits_stream(const Walk & walk, int width, Norm norm, int sides = 1);
 
 } // namespace flashrt
