@@ -18,6 +18,7 @@ from ggml_flashrt.host.builds import Builds
 from ggml_flashrt.host.source import sdist_dir
 
 LIBRARY_VARIABLE = "LLAMA_CPP_LIB_PATH"
+ABORTED = 2  # what llama_process returns when the caller's abort callback stopped it
 
 
 def binding_dir(builds: Builds) -> Path:
@@ -42,6 +43,18 @@ def load_binding(builds: Builds, build: Path) -> ModuleType:
     llama.llama_log_set(llama.llama_log_callback(), None)
     llama.llama_backend_init()
     return llama
+
+
+@contextmanager
+def captured_log(llama: ModuleType) -> Iterator[list[str]]:
+    """Collect what the host logs, which otherwise goes to stderr."""
+    pieces: list[str] = []
+    collect = llama.llama_log_callback(lambda _level, text, _data: pieces.append(text.decode(errors="replace")))
+    llama.llama_log_set(collect, None)
+    try:
+        yield pieces
+    finally:
+        llama.llama_log_set(llama.llama_log_callback(), None)
 
 
 class Model:
@@ -90,7 +103,7 @@ class Context:
     def decode(self, tokens: Sequence[int], logits: bool = True, sequences: Sequence[int] = ()) -> np.ndarray:
         """Append `tokens` as one batch, each to its entry of `sequences`, or all to sequence 0.
 
-        Returns a row of logits a token, valid until the next call, or no rows.
+        Returns a row of logits a token, valid until the next call; no rows without `logits`, or after an abort.
         """
         llama = self._model.llama
         llama.llama_batch_ext_clear(self._batch)
@@ -102,10 +115,10 @@ class Context:
             llama.llama_batch_ext_set_output_logits(self._batch, index, logits)
             self.positions[sequence] += 1
         status = llama.llama_process(self.handle, llama.LLAMA_PROCESS_TYPE_DECODE, self._batch)
-        if status != 0:
+        if status not in (0, ABORTED):
             position = max(self.positions.values(), default=0)
             raise UserError(f"llama.cpp failed with status {status} before position {position}; check its log.")
-        if not logits:
+        if not logits or status == ABORTED:
             return np.empty((0, self._model.n_vocab), np.float32)
         return np.ctypeslib.as_array(llama.llama_get_logits(self.handle), (len(tokens), self._model.n_vocab))
 

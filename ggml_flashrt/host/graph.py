@@ -2,12 +2,15 @@
 
 import ctypes
 import json
+from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-from ggml_flashrt.host.binding import Model
+from ggml_flashrt.host.binding import Model, load_model
 from ggml_flashrt.host.probe import Probe
 
 
@@ -21,14 +24,18 @@ class Gpu:
 
 
 H100 = Gpu(90, 132, 227 << 10)
+_NO_DEVICES = ctypes.c_void_p()  # an empty list, as null ends one
 
 
 @dataclass(frozen=True)
 class Node:
     name: str
     op: str
-    computes: bool  # false for a view
+    computes: bool  # false for a view, an empty node, or a branch that the host did not select
     nvfp4: bool  # its first operand is NVFP4
+    sources: list[int]  # the nodes that it reads
+    address: int
+    size: int  # in bytes
 
 
 @dataclass(frozen=True)
@@ -36,6 +43,11 @@ class Match:
     window: str
     first: int
     last: int
+    writes: list[int]  # the addresses of its outputs
+
+    @property
+    def span(self) -> range:
+        return range(self.first, self.last + 1)
 
 
 @dataclass(frozen=True)
@@ -51,8 +63,11 @@ class Matching:
     matches: list[Match]  # a stage has the span of its window
     declines: list[Decline]
 
+    def counts(self) -> dict[str, int]:
+        return dict(Counter(match.window for match in self.matches))
+
     def left_to_stock(self) -> list[Node]:
-        covered = {index for match in self.matches for index in range(match.first, match.last + 1)}
+        covered = {index for match in self.matches for index in match.span}
         return [node for index, node in enumerate(self.nodes) if node.computes and index not in covered]
 
 
@@ -83,23 +98,40 @@ class Graph:
         """Move a node's memory to `offset` bytes past another's, as an allocator might."""
         self._library.frt_graph_alias(self._handle, node, onto, offset)
 
-    def expose(self, node: int) -> None:
-        """Give a node a reader outside the graph."""
-        self._library.frt_graph_expose(self._handle, node)
+    def expose(self, node: int, exposed: bool = True) -> None:
+        """Give a node a reader outside the graph, or take it away."""
+        self._library.frt_graph_expose(self._handle, node, exposed)
+
+
+def load_for_recording(llama: ModuleType, path: Path) -> AbstractContextManager[Model]:
+    """Map a model for the CPU alone, with its weights as they are, so that its graphs have one split."""
+    return load_model(llama, path, devices=ctypes.addressof(_NO_DEVICES), n_gpu_layers=0, use_extra_bufts=False)
 
 
 @contextmanager
-def recorded_graph(probe: Probe, model: Model, tokens: int, **settings: Any) -> Iterator[Graph]:
-    """Decode one batch and yield its graph; `settings` are fields of `llama_context_params`."""
+def recorded_graph(probe: Probe, model: Model, tokens: int, sequences: int = 1, **settings: Any) -> Iterator[Graph]:
+    """Yield the graph of one batch, whose tokens all ask for logits. It is built and allocated, but not computed.
+
+    `model` comes from `load_for_recording`, and `settings` are fields of `llama_context_params`.
+    """
     library = probe.library
     library.frt_graph_new.restype = ctypes.c_void_p
     library.frt_graph_match.restype = ctypes.c_char_p
     handle = ctypes.c_void_p(library.frt_graph_new())
-    record = ctypes.cast(library.frt_graph_record, model.llama.ggml_backend_sched_eval_callback)
-    sizes = {"n_ctx": max(tokens, 256), "n_batch": max(tokens, 32), "n_ubatch": max(tokens, 32)}
+    defaults = {
+        "cb_eval": ctypes.cast(library.frt_graph_record, model.llama.ggml_backend_sched_eval_callback),
+        "cb_eval_user_data": handle,
+        "abort_callback": ctypes.cast(library.frt_graph_abort, model.llama.ggml_abort_callback),
+        "n_ctx": max(tokens, 256 * sequences),
+        "n_seq_max": sequences,
+        "n_batch": max(tokens, 32),
+        "n_ubatch": max(tokens, 32),
+        "n_threads": 1,
+        "n_threads_batch": 1,
+    }
     try:
-        with model.context(cb_eval=record, cb_eval_user_data=handle, **sizes | settings) as context:
-            context.decode([token % model.n_vocab for token in range(tokens)])
+        with model.context(**defaults | settings) as context:
+            context.decode([0] * tokens, sequences=[token * sequences // tokens for token in range(tokens)])
             yield Graph(library, handle)
     finally:
         library.frt_graph_free(handle)

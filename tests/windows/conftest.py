@@ -1,9 +1,13 @@
+from contextlib import contextmanager
 from functools import cache
 
 import pytest
 
 from ggml_flashrt.checks.identity.expected import expected_windows
+from ggml_flashrt.checks.rig import ignored_variables
 from ggml_flashrt.host.driver import installed_gpus
+from ggml_flashrt.host.graph import H100, load_for_recording, recorded_graph
+from ggml_flashrt.host.probe import Probe
 from ggml_flashrt.models.inspect import check_model
 from ggml_flashrt.models.synth import synthesize
 from kit.judges import Verdict
@@ -21,6 +25,36 @@ def model_file(tmp_path_factory):
         return path
 
     return write
+
+
+@pytest.fixture
+def record(host, llama, model_file, monkeypatch):
+    """A context manager that gives the graph of a case's batch, with memory of its own for each node."""
+    for name in ignored_variables():
+        monkeypatch.delenv(name)
+
+    @contextmanager
+    def record_graph(case, tokens, sequences=1, spread=True):
+        with (
+            load_for_recording(llama, model_file(case.preset)) as model,
+            recorded_graph(Probe(host.probe), model, tokens, sequences, **case.context) as graph,
+        ):
+            if spread:
+                graph.spread()
+            yield graph
+
+    return record_graph
+
+
+@pytest.fixture
+def match(record):
+    """A function that gives what the matchers make of a case's batch."""
+
+    def match_batch(case, tokens, sequences=1, gpu=H100):
+        with record(case, tokens, sequences) as graph:
+            return graph.match(gpu)
+
+    return match_batch
 
 
 @pytest.fixture

@@ -5,13 +5,13 @@ import pytest
 
 from kit.cases import PLAIN
 from kit.judges import all_fired, distances, within_spread
+from kit.matchings import prefix
 from kit.trials import Trial, prompt
 
 pytestmark = pytest.mark.gpu
 
 BATCHES = {2: 12, 3: 8, 9: 4, 127: 2, 128: 2, 129: 2, 600: 1}  # how many of each size
 ONE_BY_ONE = 96
-LARGEST_BATCHED = 128
 
 
 @pytest.mark.parametrize("families", [("flint", "granitemoe"), ("llama", "qwen3moe")], ids="+".join)
@@ -36,5 +36,5 @@ def test_logits_are_close_to_stocks(runner, verdict, due, families):
             figures = [f"{statistic(each):.2e}" for each in (found, spread) for statistic in (np.median, np.max)]
             print("{}: median {}, worst {}; stock's own {}, {}".format(trial.name, *figures))
             verdict.add(trial.name, within_spread(found, spread))
-            verdict.add(trial.name, all_fired(ours, due(trial.case, "b_" if size <= LARGEST_BATCHED else "p_")))
+            verdict.add(trial.name, all_fired(ours, due(trial.case, prefix(size))))
     verdict.conclude()

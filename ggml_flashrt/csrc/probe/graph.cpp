@@ -67,6 +67,10 @@ PROBE_API void frt_graph_expose(frt_graph * graph, int node, bool exposed) {
     flags = exposed ? flags | GGML_TENSOR_FLAG_OUTPUT : flags & ~GGML_TENSOR_FLAG_OUTPUT;
 }
 
+static bool computes(Tensor node) {
+    return !is_view(node) && !ggml_is_empty(node) && (node->flags & GGML_TENSOR_FLAG_COMPUTE);
+}
+
 static uintptr_t address(const void * data) {
     return reinterpret_cast<uintptr_t>(data);
 }
@@ -100,12 +104,9 @@ static nlohmann::json describe(Tensor node, const std::map<Tensor, int> & earlie
             sources.push_back(earlier.at(source));
         }
     }
-    return {{"name", node->name},
-            {"op", ggml_op_desc(node)},
-            {"computes", !is_view(node) && !ggml_is_empty(node)},
-            {"nvfp4", node->src[0] && node->src[0]->type == GGML_TYPE_NVFP4},
-            {"sources", sources},
-            {"address", address(node->data)},
+    return {{"name", node->name},         {"op", ggml_op_desc(node)},
+            {"computes", computes(node)}, {"nvfp4", node->src[0] && node->src[0]->type == GGML_TYPE_NVFP4},
+            {"sources", sources},         {"address", address(node->data)},
             {"size", ggml_nbytes(node)}};
 }
 
@@ -115,7 +116,7 @@ PROBE_API const char * frt_graph_match(frt_graph * graph, int compute_capability
     const ggml_context_ptr memory(ggml_init({ggml_graph_overhead_custom(size, false), nullptr, true}));
     ggml_cgraph * cgraph = ggml_new_graph_custom(memory.get(), size, false);
     for (ggml_tensor * node : graph->nodes) {
-        ggml_build_forward_expand(cgraph, node);
+        ggml_build_forward_order(cgraph, node); // leaves the branches that the host did not select unmarked
     }
 
     nlohmann::json nodes = nlohmann::json::array(), matches = nodes, declines = nodes;
@@ -125,7 +126,7 @@ PROBE_API const char * frt_graph_match(frt_graph * graph, int compute_capability
         Tensor node = cgraph->nodes[index];
         nodes.push_back(describe(node, earlier));
         earlier[node] = index;
-        if (index <= covered || is_view(node)) {
+        if (index <= covered || !computes(node)) {
             continue;
         }
         const auto match =

@@ -1,0 +1,52 @@
+"""The matchers on made-up GPUs."""
+
+from dataclasses import replace
+
+import pytest
+
+from ggml_flashrt.host.graph import H100, Gpu
+from ggml_flashrt.models.presets import PRESETS
+from kit.cases import PLAIN, Case
+from kit.matchings import form, full_counts, products_left, reasons
+
+OTHERS = {"sm_80": Gpu(80, 108, 163 << 10), "sm_120": Gpu(120, 170, 99 << 10)}
+
+
+@pytest.mark.parametrize("gpu", OTHERS.values(), ids=OTHERS)
+@pytest.mark.parametrize("family", PLAIN)
+def test_other_gpus_get_all_but_prefill(match, family, gpu):
+    case = PLAIN[family]
+    for tokens in (1, 2, 128):
+        assert match(case, tokens, tokens, gpu).counts() == full_counts(case.preset, tokens, tokens)
+    prefill = match(case, 129, gpu=gpu)
+    assert prefill.matches == []
+    assert "needs Hopper" in reasons(prefill, "p_matmul")
+    assert "needs Hopper" in reasons(prefill, "p_attn")
+
+
+@pytest.mark.parametrize("family", PLAIN)
+def test_full_size_rows_fit_every_gpu(record, family):
+    full = PRESETS[family]
+    case = Case(
+        replace(full, layers=2, dense_layers=min(full.dense_layers, 1), vocab=2048, experts=min(full.experts, 8))
+    )
+    for tokens in (1, 8, 128):
+        with record(case, tokens, tokens) as graph:
+            for name, gpu in {"sm_90": H100, **OTHERS}.items():
+                assert graph.match(gpu).counts() == full_counts(case.preset, tokens, tokens), (name, tokens)
+
+
+@pytest.mark.parametrize("tokens", [1, 8])
+@pytest.mark.parametrize("family", PLAIN)
+def test_with_tiny_shared_memory_every_product_is_left_to_stock(match, family, tokens):
+    matching = match(PLAIN[family], tokens, gpu=Gpu(90, 132, 512))
+    assert matching.matches == []
+    assert "shared memory" in reasons(matching, form("matvec", tokens))
+
+
+@pytest.mark.parametrize("family", PLAIN)
+def test_more_shared_memory_never_leaves_more_to_stock(record, family):
+    with record(PLAIN[family], 1) as graph:
+        left = [len(products_left(graph.match(Gpu(90, 132, kib << 10)))) for kib in (1, 2, 4, 6, 8, 12, 16, 32, 48, 99)]
+    assert left == sorted(left, reverse=True)
+    assert left[0] > left[-1] == 0

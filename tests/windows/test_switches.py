@@ -1,0 +1,90 @@
+"""The switches that turn windows off."""
+
+import pytest
+
+from ggml_flashrt.checks.rig import DISABLE_ALL
+from ggml_flashrt.host.probe import Probe
+from kit.cases import FLINT, PLAIN
+from kit.matchings import form, full_counts, products_left, reasons, swallowed
+
+BATCHES = [(1, 1), (8, 8), (129, 1)]
+LAYERS = FLINT.layers
+# The other counts that change when a window is off.
+SWITCHED = {
+    "router": {},
+    "attn": {},
+    "matvec": {},
+    "qkrope": {"matvec": 1 + 2 * LAYERS},  # Q's own nodes then stand between the projections
+    "qkv": {"qkrope": 0, "matvec": 1 + 3 * LAYERS},
+    "oproj": {"matvec": LAYERS},
+    "lmhead": {"matvec": 2},
+}
+
+
+@pytest.fixture
+def switch_off(host, monkeypatch):
+    switches = {window.name: window.switch for window in Probe(host.probe).windows()}
+    return lambda name, value="1": monkeypatch.setenv(switches[name], value)
+
+
+@pytest.mark.parametrize(("tokens", "sequences"), BATCHES)
+@pytest.mark.parametrize("window", SWITCHED)
+def test_smaller_windows_take_over(match, switch_off, window, tokens, sequences):
+    switch_off(form(window, max(tokens, 2) if window == "attn" else tokens))
+    matching = match(PLAIN["flint"], tokens, sequences)
+    assert matching.counts() == full_counts(FLINT, tokens, sequences, **{window: 0}, **SWITCHED[window])
+    assert len(products_left(matching)) == (window == "matvec")
+    assert swallowed(matching) == []
+
+
+@pytest.mark.parametrize(("tokens", "sequences"), BATCHES)
+@pytest.mark.parametrize(
+    ("family", "window", "single"), [("llama", "denseffn", "matvec"), ("qwen3moe", "moeffn", "matvec_id")]
+)
+def test_without_its_window_an_ffn_goes_product_by_product(
+    match, switch_off, family, window, single, tokens, sequences
+):
+    switch_off(form(window, tokens))
+    case = PLAIN[family]
+    matching = match(case, tokens, sequences)
+    # At one token, the gate stays with stock's fused kernel. That also takes up, which the recording does not know.
+    assert len(products_left(matching)) == case.preset.layers * (tokens == 1)
+    assert reasons(matching, form(single, tokens)).startswith("stock fuses") == (tokens == 1)
+    assert form(window, tokens) not in matching.counts()
+    assert swallowed(matching) == []
+
+
+def test_each_row_of_the_table_has_a_switch_that_spares_the_other_sizes(host, record, switch_off):
+    seen = set()
+    for tokens, sequences in BATCHES:
+        with record(PLAIN["flint"], tokens, sequences) as graph:
+            for base in (None, form("moeffn", tokens)):  # single expert products match only without the wide window
+                if base:
+                    switch_off(base)
+                before = graph.match().counts()
+                for window in Probe(host.probe).windows():
+                    if window.name != base:
+                        switch_off(window.name)
+                        after = graph.match().counts()
+                        switch_off(window.name, "0")
+                        assert window.name not in after
+                        assert (after != before) == (window.name in before), (window.name, tokens)
+                seen |= set(before)
+            switch_off(base, "0")
+    assert seen == {window.name for window in Probe(host.probe).windows()}
+
+
+@pytest.mark.parametrize(("tokens", "sequences"), BATCHES)
+def test_the_switches_over_many_windows(record, monkeypatch, tokens, sequences):
+    everything = full_counts(FLINT, tokens, sequences)
+    with record(PLAIN["flint"], tokens, sequences) as graph:
+        for switch, remaining in (("GGML_FLASHRT_NO_BATCHED", everything if tokens == 1 else {}), (DISABLE_ALL, {})):
+            for value, counts in (("1", remaining), ("0", everything), ("", everything)):
+                monkeypatch.setenv(switch, value)
+                assert graph.match().counts() == counts, (switch, value)
+
+
+@pytest.mark.parametrize(("most", "layers"), [(7, 0), (8, LAYERS)])
+def test_attention_takes_no_more_sequences_than_it_is_allowed(match, monkeypatch, most, layers):
+    monkeypatch.setenv("FRT_B_ATTN_MAX_SEQ", str(most))
+    assert match(PLAIN["flint"], 8, 8).counts() == full_counts(FLINT, 8, 8, attn=layers)
