@@ -4,12 +4,13 @@ import click
 
 from ggml_flashrt import __version__
 from ggml_flashrt.cli.compare import compare
+from ggml_flashrt.cli.doctor import doctor
 from ggml_flashrt.cli.entry import run
 from ggml_flashrt.cli.host import build, bundle, path, serve
 from ggml_flashrt.cli.models import quantize, synth
 
 
-@click.group(commands=[compare, serve, build, path, bundle, synth, quantize])
+@click.group(commands=[compare, serve, build, path, bundle, synth, quantize, doctor])
 @click.version_option(__version__)
 def cli() -> None:
     """Run NVFP4 models faster in llama.cpp, and prove that their output is still right."""

@@ -45,10 +45,14 @@ class BuildRequest:
         return [] if self.cpu else sorted(set(self.archs or [gpu.arch for gpu in installed_gpus()]))
 
 
+def prebuilt_folder() -> str | Path | None:
+    return os.environ.get(PREBUILT_VARIABLE) or (layout.PREBUILT if layout.PREBUILT.is_dir() else None)
+
+
 def ensure_builds(request: BuildRequest | None = None) -> Builds:
     """The prebuilt builds where there are any, or else those of the cache, brought up to date."""
     request = request or BuildRequest()
-    folder = os.environ.get(PREBUILT_VARIABLE) or (layout.PREBUILT if layout.PREBUILT.is_dir() else None)
+    folder = prebuilt_folder()
     if folder is None:
         with _open_entry(request) as entry:
             return entry.build_both()

@@ -4,16 +4,20 @@ import ctypes
 from dataclasses import dataclass
 
 # CUdevice_attribute
+SM_COUNT = 16
 MEMORY_CLOCK_KHZ = 36
 MEMORY_BUS_BITS = 37
 CAPABILITY_MAJOR = 75
 CAPABILITY_MINOR = 76
+MOST_SHARED_BYTES = 97
 
 
 @dataclass(frozen=True)
 class Gpu:
     arch: str  # "90" for sm_90
     peak_bandwidth: float  # bytes a second
+    sm_count: int
+    shared_bytes: int  # the most that one block may ask for
 
 
 def installed_gpus(library: str = "libcuda.so.1") -> list[Gpu]:
@@ -41,4 +45,6 @@ def _describe(driver: ctypes.CDLL, ordinal: int) -> Gpu:
     return Gpu(
         arch=f"{attribute(CAPABILITY_MAJOR)}{attribute(CAPABILITY_MINOR)}",
         peak_bandwidth=transfers_a_second * attribute(MEMORY_BUS_BITS) / 8,
+        sm_count=attribute(SM_COUNT),
+        shared_bytes=attribute(MOST_SHARED_BYTES),
     )

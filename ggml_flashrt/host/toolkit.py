@@ -29,17 +29,26 @@ def is_complete(root: Path) -> bool:
 
 
 def find_toolkit() -> Path:
-    """The root of a complete toolkit. An nvcc on the PATH often comes without cuBLAS."""
+    """The root of a complete toolkit, installed now if need be."""
+    return machine_toolkit() or wheel_toolkit()
+
+
+def machine_toolkit() -> Path | None:
+    """The machine's own toolkit, if it is complete. An nvcc on the PATH often comes without cuBLAS."""
     nvcc = shutil.which("nvcc")
     candidates = (os.environ.get("CUDA_HOME"), nvcc and Path(nvcc).resolve().parents[1], "/usr/local/cuda")
     for candidate in candidates:
         if candidate and is_complete(Path(candidate)):
             return Path(candidate).resolve()
-    return wheel_toolkit()
+    return None
+
+
+def wheel_folder() -> Path:
+    return cache_dir() / f"cuda-{WHEEL_VERSION}"
 
 
 def wheel_toolkit() -> Path:
-    folder = cache_dir() / f"cuda-{WHEEL_VERSION}"
+    folder = wheel_folder()
     with locked(folder):
         if not is_complete(folder / WHEEL_ROOT):
             notice(f"No complete CUDA toolkit found: installing NVIDIA's {WHEEL_VERSION} wheels (1 GB) in {folder}")

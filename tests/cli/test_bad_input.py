@@ -16,6 +16,7 @@ BUILDS = pytest.mark.skipif(layout.PREBUILT.exists(), reason="a bundle does not 
         ("ggml-flashrt compare --json missing/report.json", "cannot write"),
         ("ggml-flashrt compare --json good.gguf", "named like a model"),
         ("ggml-flashrt compare --set NOVALUE", "should look like"),
+        ("ggml-flashrt doctor -m cut.gguf", "cut off"),
         ("ggml-flashrt serve -m model.safetensors", "safetensors"),
         ("ggml-flashrt serve -md good.gguf", "add -m"),
         pytest.param("ggml-flashrt build --cpu --arch 90", "contradict", marks=BUILDS),

@@ -15,7 +15,7 @@ int cuInit(unsigned flags) { return 0; }
 int cuDeviceGetCount(int * count) { *count = 1; return 0; }
 int cuDeviceGet(int * device, int ordinal) { *device = ordinal; return 0; }
 int cuDeviceGetAttribute(int * value, int key, int device) {
-    *value = key == 75 ? 9 : key == 36 ? 2619000 : key == 37 ? 5120 : 0;
+    *value = key == 75 ? 9 : key == 36 ? 2619000 : key == 37 ? 5120 : key == 16 ? 132 : key == 97 ? 232448 : 0;
     return 0;
 }
 """
@@ -55,5 +55,5 @@ def test_the_stub_has_renamed_calls_and_no_gpu(wheels):
 def test_the_driver_gives_architecture_and_bandwidth(tmp_path, compile_library):
     (tmp_path / "driver.c").write_text(H100_DRIVER)
     driver = compile_library(tmp_path / "driver.c", tmp_path / "driver.so")
-    assert installed_gpus(str(driver)) == [Gpu("90", pytest.approx(3.35e12, rel=0.001))]
+    assert installed_gpus(str(driver)) == [Gpu("90", pytest.approx(3.35e12, rel=0.001), 132, 227 << 10)]
     assert installed_gpus(str(tmp_path / "absent.so")) == []

@@ -1,0 +1,1 @@
+"""What this machine can build and run, and which windows take a model."""
