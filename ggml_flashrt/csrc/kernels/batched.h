@@ -120,6 +120,9 @@ struct MatmulArgs {
     int tokens = 0;
     Groups groups;
     bool constant = false;
+    // The kernel before is a matmul over the same groups. It has waited for all that came earlier, groups and weights
+    // included, before it lets this one start.
+    bool follows_matmul = false;
 };
 void matmul(const Queue & queue, const MatmulArgs & args);
 

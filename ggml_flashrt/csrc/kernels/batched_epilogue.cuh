@@ -1,4 +1,4 @@
-// From a product's raw sums to its outputs, four neighbouring rows at a time.
+// From a product's raw sums to its outputs.
 #pragma once
 
 #include "kernels/nvfp4.cuh"
@@ -7,6 +7,19 @@
 
 namespace flashrt::batched {
 
+// Neighbouring rows of one column.
+template <int kRows>
+struct alignas(4 * kRows) Span {
+    float values[kRows];
+
+    __device__ void operator+=(Span other) {
+#pragma unroll
+        for (int i = 0; i < kRows; ++i) {
+            values[i] += other.values[i];
+        }
+    }
+};
+
 class Epilogue {
 public:
     __device__ Epilogue(const Product & product, int expert)
@@ -14,33 +27,37 @@ public:
           up_scale_(load_scale(product.up, expert)) {}
 
     // `column` is the token or the pair. `up` counts only for a GLU.
-    __device__ __forceinline__ void store(int column, int row, float4 sums, float4 up) const {
+    template <int kRows>
+    __device__ __forceinline__ void store(int column, int row, Span<kRows> span, Span<kRows> up) const {
         const Merge & merge = product_.merge;
         const int rows = product_.matrix.rows;
         const size_t at = size_t(column) * rows + row;
-        float values[4] = {sums.x, sums.y, sums.z, sums.w};
-        const float up_values[4] = {up.x, up.y, up.z, up.w};
 #pragma unroll
-        for (int i = 0; i < 4; ++i) {
-            if (row + i < rows) {
-                values[i] = finish(product_.matrix, values[i], scale_, row + i);
+        for (int i = 0; i < kRows; ++i) {
+            float & value = span.values[i];
+            if (i == 0 || row + i < rows) {
+                value = finish(product_.matrix, value, scale_, row + i);
                 if (product_.up.data) {
-                    values[i] = swiglu(values[i], finish(product_.up, up_values[i], up_scale_, row + i));
+                    value = swiglu(value, finish(product_.up, up.values[i], up_scale_, row + i));
                 }
-                values[i] = apply(merge, values[i], merge.residual ? merge.residual[at + i] : 0.0f);
+                value = apply(merge, value, merge.residual ? merge.residual[at + i] : 0.0f);
             }
         }
-        const float4 quad{values[0], values[1], values[2], values[3]};
         if (product_.staged) {
-            store_staged(product_.staged + size_t(column) * staged_width(rows), row, quad, false);
+            Bf16 * staged = product_.staged + size_t(column) * staged_width(rows);
+            if constexpr (kRows == 4) {
+                store_staged(staged, row, bit_cast<float4>(span), false);
+            } else {
+                staged[staged_position(row)] = bit_cast<Bf16>(__float2bfloat16(span.values[0]));
+            }
         }
-        if (merge.out && row + 4 <= rows && reinterpret_cast<uintptr_t>(merge.out + at) % 16 == 0) {
-            *reinterpret_cast<float4 *>(merge.out + at) = quad;
+        if (merge.out && rows % kRows == 0) {
+            *reinterpret_cast<Span<kRows> *>(merge.out + at) = span;
         } else if (merge.out) {
 #pragma unroll
-            for (int i = 0; i < 4; ++i) {
+            for (int i = 0; i < kRows; ++i) {
                 if (row + i < rows) {
-                    merge.out[at + i] = values[i];
+                    merge.out[at + i] = span.values[i];
                 }
             }
         }

@@ -41,12 +41,7 @@ struct Shape {
     static constexpr int kRun = 2 * kRowTiles, kRows = 8 * kRun, kColumns = 8 * kColumnTiles;
     static constexpr int kSumStride = kRows + 4, kWarpSums = kSumStride * kColumns;
     static constexpr int kAhead = kColumnTiles == 1 || kRowTiles == 1 ? 4 : 2; // words of activations in flight
-    static constexpr int kBlocksPerSm = kRowTiles == 4      ? (kColumnTiles == 1   ? 3
-                                                               : kColumnTiles == 2 ? 2
-                                                                                   : 1)
-                                        : kColumnTiles == 1 ? 4
-                                        : kColumnTiles == 2 ? 3
-                                                            : 2;
+    static constexpr int kBlocksPerSm = (kColumnTiles == 1 ? 4 : kColumnTiles == 2 ? 3 : 2) - kRowTiles / 4;
 
     static constexpr int output_rows(const Product & product) { return product.up.data ? kRows / 2 : kRows; }
 };
@@ -57,20 +52,21 @@ __device__ __forceinline__ void request_slab(const Product & product, const Tili
                                              int slab, int warp, char * stage, Transfer & transfer) {
     const bool up = product.up.data && warp >= kWarps / 2;
     const Matrix & matrix = up ? product.up : product.matrix;
-    int row = first_row + (up ? warp - kWarps / 2 : warp) * S::kRun;
+    const int row = first_row + (up ? warp - kWarps / 2 : warp) * S::kRun, row_bytes = matrix.row_bytes();
+    const uint8_t * from = matrix.row(expert, row);
     char * to = stage + warp * tiling.run_stride;
+    if (tiling.slabs == 1) {
+        const int set_rows = S::output_rows(product), set_stride = 8 * tiling.run_stride;
+        const int rows = min(matrix.rows - row, set_rows * kWarps >> tiling.k_shift);
 #pragma unroll 1
-    for (int set = 0; set < kWarps >> tiling.k_shift && row < matrix.rows;
-         ++set, row += S::output_rows(product), to += 8 * tiling.run_stride) {
-        const int rows = min(S::kRun, matrix.rows - row);
-        if (tiling.slabs == 1) {
-            transfer.copy(to, matrix.row(expert, row), rows * tiling.row_stride);
-        } else {
+        for (int left = rows; left > 0; left -= set_rows, from += set_rows * row_bytes, to += set_stride) {
+            transfer.copy(to, from, min(S::kRun, left) * row_bytes);
+        }
+    } else {
+        const int rows = min(S::kRun, matrix.rows - row), bytes = min(kSlabBytes, row_bytes - slab * kSlabBytes);
 #pragma unroll 1
-            for (int i = 0; i < rows; ++i) {
-                transfer.copy(to + i * kSlabBytes, matrix.row(expert, row + i) + slab * kSlabBytes,
-                              min(kSlabBytes, matrix.row_bytes() - slab * kSlabBytes));
-            }
+        for (int i = 0; i < rows; ++i) {
+            transfer.copy(to + i * kSlabBytes, from + (i * row_bytes + slab * kSlabBytes), bytes);
         }
     }
     transfer.commit();
@@ -92,13 +88,14 @@ __global__ void __launch_bounds__(32 * kWarps, Shape<kRowTiles, kColumnTiles>::k
     // Blocks that read the same weights are neighbours, and so are the unused groups at the end.
     const uint32_t block = blockIdx.x - tiling.first_block, inner = routed ? tiling.row_tiles : tiling.column_tiles;
     const int row_tile = routed ? block % inner : block / inner, column_tile = routed ? block / inner : block % inner;
-    pdl_begin(args.constant && !routed);
+    pdl_begin(args.follows_matmul || (args.constant && !routed));
 
     Groups::Head head{0, column_tile * S::kColumns};
     int groups = INT32_MAX;
     if (routed) {
-        groups = args.groups.counts[args.groups.experts];
-        head = args.groups.heads[column_tile];
+        // These and the next loads pass L1, which is only refreshed by the wait.
+        groups = __ldcg(args.groups.counts + args.groups.experts);
+        head = bit_cast<Groups::Head>(__ldcg(reinterpret_cast<const int2 *>(args.groups.heads) + column_tile));
     }
     if (threadIdx.x < 2) {
         header.transfers[threadIdx.x].init(kWarps);
@@ -119,13 +116,13 @@ __global__ void __launch_bounds__(32 * kWarps, Shape<kRowTiles, kColumnTiles>::k
     };
 
     // These loads go first, since the activations' addresses wait for them.
-    int columns[kColumnTiles], count = routed ? args.groups.counts[expert] : args.tokens;
+    int columns[kColumnTiles], count = routed ? __ldcg(args.groups.counts + expert + threadIdx.y) : args.tokens;
 #pragma unroll
     for (int n = 0; n < kColumnTiles; ++n) {
         columns[n] = head.first + 8 * n + g;
         if (routed) {
-            columns[n] =
-                args.groups.members[uint32_t(expert * args.groups.pairs + min(columns[n], args.groups.pairs - 1))];
+            columns[n] = __ldcg(args.groups.members +
+                                uint32_t(expert * args.groups.pairs + min(columns[n], args.groups.pairs - 1)));
         }
     }
 #pragma unroll 1
@@ -219,25 +216,27 @@ __global__ void __launch_bounds__(32 * kWarps, Shape<kRowTiles, kColumnTiles>::k
     __syncthreads();
     // STAMP5
 
-    const int quad_shift = __ffs(block_rows / 4) - 1, row_shift = __ffs(warp_rows) - 1;
+    // With few sums to finish, one for each thread ends soonest.
+    constexpr int kSpan = kColumnTiles == 1 ? 1 : 4;
+    const int span_shift = __ffs(block_rows / kSpan) - 1, row_shift = __ffs(warp_rows) - 1;
 #pragma unroll 1
-    for (int item = threadIdx.x; item >> quad_shift < count; item += 32 * kWarps) {
-        const int column = item >> quad_shift, row = 4 * item & (block_rows - 1);
+    for (int item = threadIdx.x; item >> span_shift < count; item += 32 * kWarps) {
+        const int column = item >> span_shift, row = kSpan * item & (block_rows - 1);
         const float * first =
             all_sums + (row >> row_shift << k_shift) * S::kWarpSums + column * S::kSumStride + (row & (warp_rows - 1));
         const auto total = [&](int offset) {
-            float4 sum{};
+            Span<kSpan> sum{};
 #pragma unroll
             for (int k = 0; k < kWarps; ++k) {
                 if (k < k_warps) {
-                    sum = sum + *reinterpret_cast<const float4 *>(first + offset + k * S::kWarpSums);
+                    sum += *reinterpret_cast<const Span<kSpan> *>(first + offset + k * S::kWarpSums);
                 }
             }
             return sum;
         };
         if (row_tile * block_rows + row < product.matrix.rows) {
             epilogue.store(header.columns[column], row_tile * block_rows + row, total(0),
-                           product.up.data ? total(warp_rows) : float4{});
+                           product.up.data ? total(warp_rows) : Span<kSpan>{});
         }
     }
 }
@@ -276,22 +275,27 @@ bool launch_tiles(const Queue & queue, const MatmulArgs & args) {
     return true;
 }
 
+// How many times tiles of 32 rows by 2,048 weights, and this many columns, would fill the GPU.
+float waves(const Queue & queue, const MatmulArgs & args, int columns) {
+    float work = 0;
+    for (const Product & product : args.products) {
+        const int column_tiles = product.pairs_per_row ? args.groups.most() : ceil_div(args.tokens, columns);
+        work += float(product.matrix.rows + product.up.rows) * std::min(product.matrix.width, 2048) * column_tiles;
+    }
+    return work / (32 * 2048 * queue.device.sm_count);
+}
+
 // More rows in a tile need fewer loads of activations, and fewer rows keep more SMs busy.
 template <int kColumnTiles>
 void launch_columns(const Queue & queue, const MatmulArgs & args) {
-    size_t work = 0; // in tiles of 32 rows by 2,048 columns
-    for (const Product & product : args.products) {
-        const int column_tiles = product.pairs_per_row ? args.groups.most() : ceil_div(args.tokens, 8 * kColumnTiles);
-        work += size_t(product.matrix.rows + product.up.rows) * std::min(product.matrix.width, 2048) * column_tiles;
+    const float filled = waves(queue, args, 8 * kColumnTiles);
+    if constexpr (kColumnTiles < 4) {
+        if ((filled >= 16 && launch_tiles<4, kColumnTiles>(queue, args)) ||
+            (filled < (kColumnTiles == 1 ? 2.0f : 0.5f) && launch_tiles<1, kColumnTiles>(queue, args))) {
+            return;
+        }
     }
-    const int waves = work / (32 * 2048 * queue.device.sm_count);
-    const int forced = switch_number("FRT_MT", 0);
-    const bool launched = (forced ? forced == 4 : waves >= (kColumnTiles == 4 ? 2 : 16))
-                              ? launch_tiles<4, kColumnTiles>(queue, args)
-                              : (forced ? forced == 1 : waves < 2) && launch_tiles<1, kColumnTiles>(queue, args);
-    if (!launched) {
-        launch_tiles<2, kColumnTiles>(queue, args);
-    }
+    launch_tiles<2, kColumnTiles>(queue, args);
 }
 
 } // namespace
@@ -301,7 +305,11 @@ int group_size(int pairs, int experts) {
 }
 
 void matmul(const Queue & queue, const MatmulArgs & args) {
-    const int columns = args.groups.pairs ? args.groups.size : std::min(args.tokens, switch_number("FRT_NT", 32));
+    // A block's loads of activations are what holds up a small dense product, so those get narrower tiles.
+    const int columns =
+        args.groups.pairs
+            ? args.groups.size
+            : std::min(args.tokens, waves(queue, args, 32) < switch_number("FRT_W", 60) / 100.0f ? 16 : 32);
     (columns <= 8 ? launch_columns<1> : columns <= 16 ? launch_columns<2> : launch_columns<4>)(queue, args);
 }
 

@@ -48,34 +48,53 @@ static __global__ void __launch_bounds__(32 * kWarps) logits_tile(const __grid_c
     const int experts = args.groups.experts, first_expert = kExperts * blockIdx.x, first_token = kTokens * blockIdx.y;
     const auto row = [&](int expert) { return size_t(min(first_expert + expert, experts - 1)) * args.width; };
     pdl_begin(args.constant);
-    if (blockIdx.y == 0 && threadIdx.x == 0) {
-        constexpr int kValueBytes = kBf16 ? 2 : 4;
-        prefetch(static_cast<const char *>(args.matrix.data) + row(0) * kValueBytes,
-                 min(kExperts, experts - first_expert) * args.width * kValueBytes);
-        prefetch(args.norm.weight, args.width * sizeof(float));
+    struct Step {
+        Halves rows[2 * kExpertTiles];
+        float4 weight[2];
+    };
+    const auto load_step = [&](int first) {
+        const int k = first + 8 * t;
+        Step step;
+#pragma unroll
+        for (int i = 0; i < 2 * kExpertTiles; ++i) {
+            step.rows[i] = load_weights<kBf16>(args.matrix.data, row(8 * i + g) + k);
+        }
+        step.weight[0] = *reinterpret_cast<const float4 *>(args.norm.weight + k);
+        step.weight[1] = *reinterpret_cast<const float4 *>(args.norm.weight + k + 4);
+        return step;
+    };
+    // The steps that precede the wait, as many as registers allow.
+    constexpr int kEarly = kExpertTiles > 1 ? 1 : kBf16 ? 4 : 2;
+    Step early[kEarly];
+#pragma unroll
+    for (int i = 0; i < kEarly; ++i) {
+        early[i] = load_step(min(32 * (warp + i * kWarps), args.width - 32));
     }
     pdl_wait();
 
     float sum[kExpertTiles][kTokenTiles][4] = {}, square[kTokenTiles] = {};
-#pragma unroll(kExpertTiles == 1 ? 4 : 1)
-    for (int first = 32 * warp; first < args.width; first += 32 * kWarps) {
-        const int k = first + 8 * t;
-        const float4 * weight = reinterpret_cast<const float4 *>(args.norm.weight + k);
+    const auto load_x = [&](int first, float4(&x)[kTokenTiles][2]) {
+#pragma unroll
+        for (int n = 0; n < 2 * kTokenTiles; ++n) {
+            const size_t token = min(first_token + n / 2 * 8 + g, args.tokens - 1);
+            x[n / 2][n % 2] = first < args.width
+                                  ? reinterpret_cast<const float4 *>(args.x + token * args.width + first)[2 * t + n % 2]
+                                  : float4{};
+        }
+    };
+    const auto multiply = [&](const Step & step, const float4(&x)[kTokenTiles][2]) {
         Halves in[kTokenTiles];
 #pragma unroll
         for (int n = 0; n < kTokenTiles; ++n) {
-            const float4 * x = reinterpret_cast<const float4 *>(
-                args.x + size_t(min(first_token + 8 * n + g, args.tokens - 1)) * args.width + k);
-            in[n] = split(x[0] * weight[0], x[1] * weight[1]);
-            square[n] += sum_of_squares(x[0]) + sum_of_squares(x[1]);
+            in[n] = split(x[n][0] * step.weight[0], x[n][1] * step.weight[1]);
+            square[n] += sum_of_squares(x[n][0]) + sum_of_squares(x[n][1]);
         }
 #pragma unroll
         for (int m = 0; m < kExpertTiles; ++m) {
-            const Halves upper = load_weights<kBf16>(args.matrix.data, row(16 * m + g) + k);
-            const Halves lower = load_weights<kBf16>(args.matrix.data, row(16 * m + g + 8) + k);
+            const Halves &upper = step.rows[2 * m], &lower = step.rows[2 * m + 1];
 #pragma unroll
-            for (int step = 0; step < 2 * kTokenTiles; ++step) {
-                const int n = step / 2, i = step % 2 * 2;
+            for (int part = 0; part < 2 * kTokenTiles; ++part) {
+                const int n = part / 2, i = part % 2 * 2;
                 const uint4 high{upper.high[i], lower.high[i], upper.high[i + 1], lower.high[i + 1]};
                 if (!kBf16) {
                     mma_bf16(sum[m][n], {upper.low[i], lower.low[i], upper.low[i + 1], lower.low[i + 1]}, in[n].high[i],
@@ -85,6 +104,20 @@ static __global__ void __launch_bounds__(32 * kWarps) logits_tile(const __grid_c
                 mma_bf16(sum[m][n], high, in[n].high[i], in[n].high[i + 1]);
             }
         }
+    };
+    float4 x[kEarly][kTokenTiles][2];
+#pragma unroll
+    for (int i = 0; i < kEarly; ++i) {
+        load_x(32 * (warp + i * kWarps), x[i]);
+    }
+#pragma unroll
+    for (int i = 0; i < kEarly; ++i) {
+        multiply(early[i], x[i]);
+    }
+#pragma unroll 2
+    for (int first = 32 * (warp + kEarly * kWarps); first < args.width; first += 32 * kWarps) {
+        load_x(first, x[0]);
+        multiply(load_step(first), x[0]);
     }
     // STAMP3
 #pragma unroll

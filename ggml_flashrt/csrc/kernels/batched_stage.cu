@@ -39,6 +39,7 @@ static __global__ void __launch_bounds__(kRowThreads + 32) stage_row(const __gri
     __shared__ __align__(16) float warp_squares[kRowThreads / 32];
     const int quads = args.width / 4, warp = warp_index();
     const float4 * weight = reinterpret_cast<const float4 *>(args.norm.weight);
+    pdl_release(); // this kernel is small and brief, so the matmul's weights need the head start
     pdl_begin(args.constant);
     for (int quad = 2 * threadIdx.x; weight && quad < quads; quad += 2 * blockDim.x) {
         prefetch(weight + quad);

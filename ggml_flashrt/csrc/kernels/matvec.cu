@@ -66,7 +66,7 @@ static __global__ void __launch_bounds__(kThreads, 2) matvec_tiles(const __grid_
         const int group = threadIdx.x / kRowLanes, side = kGated ? group % 2 : 0, in_tile = kGated ? group / 2 : group;
         const Matrix & matrix = args.matrices[at.matrix + side];
         Row row{side * side_blocks + in_tile * blocks, 0, at.matrix, at.first_row + in_tile};
-        if (in_tile < args.tile_rows && row.index < matrix.rows) {
+        if (tile < tiles && in_tile < args.tile_rows && row.index < matrix.rows) {
             row.blocks = blocks;
             row.terms = RowTerms(matrix, expert, row.index);
         }
@@ -133,8 +133,12 @@ void matvec(const Queue & queue, const MatvecArgs & args) {
         rows += row_step(first.width);
     }
     const size_t tile_bytes = size_t(plan.tile_rows) * sides * first.blocks() * kHeldBlockBytes;
-    launch(queue, args.gated ? matvec_tiles<true> : matvec_tiles<false>, dim3(std::min(plan.ends[2], sms), args.slots),
-           kThreads, kHeaderBytes + args.input.shared_bytes() + plan.stages * tile_bytes, plan);
+    size_t bytes = kHeaderBytes + args.input.shared_bytes() + plan.stages * tile_bytes;
+    // After a stock kernel some SMs are busy, and the rest would each take two blocks, unless two do not fit.
+    if (!args.gated && plan.stages == 1) {
+        bytes = std::max(bytes, queue.device.shared_bytes / 2 + 1024);
+    }
+    launch(queue, args.gated ? matvec_tiles<true> : matvec_tiles<false>, dim3(sms, args.slots), kThreads, bytes, plan);
 }
 
 } // namespace flashrt::one_token

@@ -51,7 +51,7 @@ static __global__ void __launch_bounds__(kThreads, 2) moe_down_tile(const __grid
             header.amax_bits[threadIdx.x] = 0;
         }
         __syncwarp();
-        if (args.shared.data) {
+        if (args.shared.data && rows > 0) {
             header.shared.copy(weights, args.shared.row(0, first_row), rows * args.shared.row_bytes());
         }
         header.shared.commit();
@@ -85,8 +85,10 @@ static __global__ void __launch_bounds__(kThreads, 2) moe_down_tile(const __grid
         },
         [&] {
             if (warp < args.slots) {
-                header.routed.copy(weights + (shared_blocks + warp * slot_blocks) * kBlockBytes,
-                                   args.routed.row(expert, first_row), rows * args.routed.row_bytes());
+                if (rows > 0) {
+                    header.routed.copy(weights + (shared_blocks + warp * slot_blocks) * kBlockBytes,
+                                       args.routed.row(expert, first_row), rows * args.routed.row_bytes());
+                }
                 header.routed.commit();
             }
         });
@@ -131,7 +133,7 @@ static __global__ void __launch_bounds__(kThreads, 2) moe_down_tile(const __grid
 
 void moe_down(const Queue & queue, const MoeDownArgs & args) {
     launch(queue, args.parts() <= 32 / kRowLanes ? moe_down_tile<1> : moe_down_tile<2>,
-           ceil_div(args.routed.rows, kWarps), kThreads, args.shared_bytes(), args);
+           on_every_sm(queue, ceil_div(args.routed.rows, kWarps)), kThreads, args.shared_bytes(), args);
 }
 
 } // namespace flashrt::one_token

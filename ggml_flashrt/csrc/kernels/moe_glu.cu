@@ -1,7 +1,7 @@
 // Gate and up projections with SwiGLU. Each block takes a few rows of the shared expert and of every chosen one.
 //
-// Every block repeats the top-k on a warp of its own, which is quicker than one more kernel in the chain. That warp
-// asks for an expert's rows as soon as it has chosen it.
+// Every block repeats the top-k on a warp of its own, which is quicker than one more kernel in the chain. As soon as it
+// has chosen a slot's expert, that slot's warp asks for the rows.
 #include "core/launch.cuh"
 #include "kernels/q8_input.cuh"
 #include "kernels/row_sum.cuh"
@@ -17,6 +17,7 @@ struct GluLaunch : MoeGluArgs {
 struct GluHeader {
     Transfer transfers[kMaxSlots + 1]; // the shared expert's, then each slot's
     int32_t experts[kMaxSlots];
+    Barrier chosen[kMaxSlots];
 };
 
 static_assert(sizeof(GluHeader) <= kHeaderBytes, "the header must fit its place");
@@ -43,39 +44,38 @@ static __device__ __forceinline__ void prefetch_share(const Matrix & matrix, int
     }
 }
 
-static __device__ __forceinline__ void find_route(const GluLaunch & args, GluHeader & header, char * tiles) {
-    const int lane = threadIdx.x % 32, tile_bytes = 2 * args.shape.routed_rows * args.routed[0].row_bytes();
+static __device__ __forceinline__ void find_route(const GluLaunch & args, GluHeader & header) {
+    const int lane = threadIdx.x % 32;
     if (args.gating.bias && 16 * lane < args.gating.experts) {
         prefetch(args.gating.bias + 16 * lane);
     }
     pdl_wait();
-    const auto request = [&](int slot, int expert) {
-        request_rows(header.transfers[1 + slot], tiles + slot * tile_bytes, args.routed, expert,
-                     args.shape.routed_rows);
+    const auto publish = [&](int slot, int expert) {
+        if (lane == 0) {
+            header.experts[slot] = expert;
+            header.chosen[slot].arrive();
+        }
     };
     Choice choice{};
     if (args.logits) {
-        choice = choose_experts(args.gating, args.logits, request);
+        choice = choose_experts(args.gating, args.logits, publish);
     } else {
         choice = lane < args.gating.slots ? Choice{args.ids[lane], args.weights[lane]} : choice;
 #pragma unroll 1
         for (int slot = 0; slot < args.gating.slots; ++slot) {
-            request(slot, __shfl_sync(kAllLanes, choice.expert, slot));
+            publish(slot, __shfl_sync(kAllLanes, choice.expert, slot));
         }
     }
-    if (lane < args.gating.slots) {
-        header.experts[lane] = choice.expert;
+    if (lane < args.gating.slots && blockIdx.x == 0) {
+        args.route->slots[lane] = {choice.expert, choice.weight,
+                                   args.routed_down.scale ? args.routed_down.scale[choice.expert] : 1.0f};
     }
-    arrive_at<kThreads + 32>();
-    if (lane < args.gating.slots) {
 #ifndef NODOWN
+    header.transfers[args.gating.slots].wait(); // until then DRAM has more urgent work
+    if (lane < args.gating.slots) {
         prefetch_share(args.routed_down, choice.expert);
-#endif
-        if (blockIdx.x == 0) {
-            args.route->slots[lane] = {choice.expert, choice.weight,
-                                       args.routed_down.scale ? args.routed_down.scale[choice.expert] : 1.0f};
-        }
     }
+#endif
 }
 
 static __global__ void __launch_bounds__(kThreads + 32, 2) moe_glu_tile(const __grid_constant__ GluLaunch args) {
@@ -93,12 +93,15 @@ static __global__ void __launch_bounds__(kThreads + 32, 2) moe_glu_tile(const __
         if (int(threadIdx.x % 32) <= slots) {
             header.transfers[threadIdx.x % 32].init();
         }
+        if (int(threadIdx.x % 32) < slots) {
+            header.chosen[threadIdx.x % 32].init(1);
+        }
         __syncwarp();
         request_rows(header.transfers[0], weights, args.shared, 0, shared_rows);
     }
     __syncthreads();
     if (warp == kWarps) {
-        find_route(args, header, weights + shared_blocks * kBlockBytes);
+        find_route(args, header);
         return;
     }
 
@@ -112,29 +115,36 @@ static __global__ void __launch_bounds__(kThreads + 32, 2) moe_glu_tile(const __
         totals + (slot < 0 ? 0 : shared_blocks + slot * slot_blocks) + (side * rows + in_tile) * blocks;
     float * const out = args.hidden + (slot < 0 ? 0 : args.shared[0].rows + slot * matrix.rows) + row;
     RowPlace place(blocks);
+#ifdef TLB
+    {
+        const size_t at = size_t(threadIdx.x % 128) << 21;
+        const int m = threadIdx.x / 128;
+        if (m < 3 && at < args.gating.experts * args.routed[0].expert_bytes())
+            prefetch((m == 2 ? args.routed_down.data : args.routed[m].data) + at);
+    }
+#endif
     pdl_wait();
     input.load();
     barrier_of<kThreads>();
     // STAMP3
 
-    RowTerms terms;
-    int block = threadIdx.x, landed = 0, next = 0;
-    // The shared expert's rows are here already, and the route is known by the time that they are done.
+    if (warp < slots) {
+        header.chosen[warp].wait();
+        request_rows(header.transfers[1 + warp], weights + (shared_blocks + warp * slot_blocks) * kBlockBytes,
+                     args.routed, __shfl_sync(kAllLanes, header.experts[warp], 0), routed_rows);
+    }
+    if (present && slot >= 0) {
+        header.chosen[slot].wait();
+    }
+    // STAMP4
+    const RowTerms terms = present ? RowTerms(matrix, slot < 0 ? 0 : header.experts[slot], row) : RowTerms();
 #pragma unroll 1
-    for (int end = shared_blocks, pass = 0; pass < 2; end = tile_blocks, ++pass) {
-        if (pass == 1) {
-            wait_at<kThreads + 32>();
-            // STAMP4
-            terms = present ? RowTerms(matrix, slot < 0 ? 0 : header.experts[slot], row) : terms;
+    for (int block = threadIdx.x, landed = 0, next = 0; block < tile_blocks; block += kThreads) {
+        for (; block >= landed; ++next) {
+            header.transfers[next].wait();
+            landed += next ? slot_blocks : shared_blocks;
         }
-#pragma unroll 1
-        for (; block < end; block += kThreads) {
-            for (; block >= landed; ++next) {
-                header.transfers[next].wait();
-                landed += next ? slot_blocks : shared_blocks;
-            }
-            totals[block] = block_totals(weights, block, input.blocks()[place.next()]);
-        }
+        totals[block] = block_totals(weights, block, input.blocks()[place.next()]);
     }
     barrier_of<kThreads>();
     // STAMP5
@@ -149,7 +159,8 @@ static __global__ void __launch_bounds__(kThreads + 32, 2) moe_glu_tile(const __
 void moe_glu(const Queue & queue, const MoeGluArgs & args) {
     const MoeGluShape shape(queue.device, args.input.width, args.shared[0].rows, args.routed[0].rows,
                             args.gating.slots);
-    launch(queue, moe_glu_tile, shape.blocks, kThreads + 32, shape.shared_bytes, GluLaunch{args, shape});
+    launch(queue, moe_glu_tile, on_every_sm(queue, shape.blocks), kThreads + 32, shape.shared_bytes,
+           GluLaunch{args, shape});
 }
 
 } // namespace flashrt::one_token

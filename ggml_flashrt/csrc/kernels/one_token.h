@@ -14,12 +14,17 @@ constexpr int kRowLanes = 4; // lanes that finish one row's sum
 constexpr int kMostTileRows = kThreads / kRowLanes;
 
 // Shared memory: barriers and the like, the input, then for each weight block its bytes and its two totals.
-constexpr int kHeaderBytes = 256;
+constexpr int kHeaderBytes = 384;
 constexpr int kHeldBlockBytes = kBlockBytes + 2 * sizeof(float);
 
 // Tiles start on 16 bytes if they have a multiple of this many rows.
 constexpr int row_step(int width) {
     return width % (4 * kBlockValues) ? 4 : 1;
+}
+
+// An SM left empty would take two blocks of the next kernel, and hold that one up. So idle blocks fill the GPU.
+inline int on_every_sm(const Queue & queue, int blocks) {
+    return std::max(blocks, queue.device.sm_count);
 }
 
 // 64 activations as q8_1, in the order of a weight block's nibbles. The padding spreads shared memory banks.

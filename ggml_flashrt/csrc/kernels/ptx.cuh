@@ -12,13 +12,20 @@ __device__ __forceinline__ int warp_index() {
     return __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
 }
 
-// Waits until the previous kernel has finished and its writes are visible, then lets the next one start and fetch its
-// weights. Any sooner, and that kernel's blocks would crowd onto whichever SMs came free first.
+// Lets the next kernel start and fetch its weights.
+__device__ __forceinline__ void pdl_release() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Waits until the previous kernel has finished and its writes are visible, then releases the next. A kernel that fills
+// the GPU must not release sooner, or the next one's blocks would crowd onto whichever SMs came free first.
 __device__ __forceinline__ void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
-    asm volatile("griddepcontrol.launch_dependents;");
 #endif
+    pdl_release();
 }
 
 // Precedes a kernel's first load of weights. Those that an earlier kernel may write must not be read ahead of the wait.
@@ -26,17 +33,6 @@ __device__ __forceinline__ void pdl_begin(bool constant_weights) {
     if (!constant_weights) {
         pdl_wait();
     }
-}
-
-// A barrier of `kThreads` threads, at which some only announce what they have written and others wait.
-template <int kThreads>
-__device__ __forceinline__ void arrive_at() {
-    asm volatile("barrier.arrive 1, %0;" ::"n"(kThreads) : "memory");
-}
-
-template <int kThreads>
-__device__ __forceinline__ void wait_at() {
-    asm volatile("barrier.sync 1, %0;" ::"n"(kThreads) : "memory");
 }
 
 // A barrier for only `kThreads` of the block's threads.

@@ -51,7 +51,7 @@ static __global__ void __launch_bounds__(kThreads, 3) router_logits(const __grid
         sums[thread / 32] = sum;
     }
     __syncthreads();
-    if (thread == 0) {
+    if (thread == 0 && 2 * int(blockIdx.x) + half < args.experts) {
         args.logits[expert] = tree_sum<kRowThreads / 32>(sums);
     }
     // The blocks share out the quantization, on a warp that has no logit to write.
@@ -70,7 +70,7 @@ static int stock_threads(int width) {
 }
 
 void route(const Queue & queue, const RouterArgs & args) {
-    launch(queue, router_logits, ceil_div(args.experts, 2), kThreads, args.shared_bytes(),
+    launch(queue, router_logits, on_every_sm(queue, ceil_div(args.experts, 2)), kThreads, args.shared_bytes(),
            RouterLaunch{args, stock_threads(args.input.width)});
 }
 

@@ -90,7 +90,7 @@ __device__ __forceinline__ void produce(const AttentionArgs & args, Shared<kPane
             cells[i] = args.rows ? max(args.rows[size_t(sequence) * args.cells + column], 0) : column;
         }
         const int slot = step % kSlots;
-        shared.empty[slot].wait((step / kSlots & 1) ^ 1);
+        shared.empty[slot].wait_idly((step / kSlots & 1) ^ 1);
 #pragma unroll
         for (int i = 0; i < kTileCells / 16; ++i) {
 #pragma unroll

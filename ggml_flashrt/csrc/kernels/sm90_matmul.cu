@@ -24,7 +24,7 @@ constexpr int kInputSlots = 7;  // each one block of K
 constexpr int kWeightSlots = 3; // each one chunk of K
 constexpr int kMostTiles = 384; // for one block
 
-static_assert(kInputSlots <= (kWeightSlots - 1) * kChunkBlocks, "a free input slot must imply a free weight slot");
+static_assert(kInputSlots <= (kWeightSlots - 1) * kChunkBlocks + 1, "a free input slot must imply a free weight slot");
 
 struct Tile {
     int16_t product, expert;
@@ -167,7 +167,7 @@ __device__ __forceinline__ void produce(const WideLaunch & args, const Tile & ti
     }
 #pragma unroll 1
     for (int block = 0; block < int(round_up(blocks, kChunkBlocks)); ++block) {
-        shared.empty[cursor.input].wait(cursor.parity ^ 1);
+        shared.empty[cursor.input].wait_idly(cursor.parity ^ 1);
         if (block % kChunkBlocks == 0) {
             weights.request(block / kChunkBlocks, shared.weights[cursor.weight]);
             cursor.next_weight();
@@ -213,9 +213,7 @@ __device__ __forceinline__ void multiply(Sums & all_sums, int blocks, Shared & s
                 const nv_bfloat162 upper_scales = Bf16Scales(words[0] >> t / 2 * 8).even;
                 const nv_bfloat162 lower_scales = Bf16Scales(lower_words[0] >> t / 2 * 8).even;
                 const uint64_t input = describe(shared.inputs[cursor.input]);
-#ifndef NOFENCE
                 fence_shared();
-#endif
 #pragma unroll
                 for (int half = 0; half < 2; ++half) {
                     const auto pick = half ? __high2bfloat162 : __low2bfloat162;
@@ -390,9 +388,9 @@ int count_tiles(const MatmulArgs & args, int dense_columns) {
     return tiles;
 }
 
-// Narrow tiles fill more SMs, but decode each weight more often. Decoding costs about as much as 24 more columns.
+// Narrow tiles fill more SMs, but decode each weight more often. Decoding costs about as much as 150 more columns.
 int choose_dense_columns(const MatmulArgs & args, int sm_count) {
-    const auto cost = [&](int columns) { return ceil_div(count_tiles(args, columns), sm_count) * (columns + 24); };
+    const auto cost = [&](int columns) { return ceil_div(count_tiles(args, columns), sm_count) * (columns + 150); };
     int best = kWideGroup;
     for (int columns = best; !args.groups.pairs && columns > 0; columns -= kColumnStep) {
         best = cost(columns) < cost(best) ? columns : best;

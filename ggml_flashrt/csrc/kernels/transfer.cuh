@@ -3,10 +3,6 @@
 
 #include "kernels/ptx.cuh"
 
-#ifndef EVICT
-#define EVICT 0x12f0000000000000
-#endif
-
 namespace flashrt {
 
 // Orders ordinary writes to shared memory before what the copy engine or the tensor cores do there.
@@ -35,18 +31,33 @@ public:
 
     // Returns once the phase of this parity is over. On a new barrier, that holds for parity 1.
     __device__ void wait(uint32_t parity = 0) {
-        asm volatile("{ .reg .pred over; again: mbarrier."
+        while (!is_over(parity)) {
+        }
+    }
+
+    // The same for a warp that is well ahead, so that its polling takes no issue slots from the others.
+    __device__ void wait_idly(uint32_t parity) {
+        while (!is_over(parity)) {
+            __nanosleep(200);
+        }
+    }
+
+private:
+    __device__ bool is_over(uint32_t parity) {
+        uint32_t over;
+        asm volatile("{ .reg .pred p; mbarrier."
 #if __CUDA_ARCH__ >= 900
                      "try_wait"
 #else
                      "test_wait"
 #endif
-                     ".parity.shared::cta.b64 over, [%0], %1; @!over bra again; }" ::"r"(shared_address(this)),
-                     "r"(parity)
+                     ".parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                     : "=r"(over)
+                     : "r"(shared_address(this)), "r"(parity)
                      : "memory");
+        return over;
     }
 
-private:
     uint64_t state_;
 };
 
@@ -74,7 +85,7 @@ public:
             asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
                          : "memory");
             // A weight is read once for each step, so it should not push activations and code out of L2.
-            constexpr uint64_t kEvictFirst = EVICT;
+            constexpr uint64_t kEvictFirst = 0x12f0000000000000;
             asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], "
                          "%2, [%3], %4;" ::"r"(shared_address(shared)),
                          "l"(global), "r"(bytes), "r"(shared_address(this)), "l"(kEvictFirst)

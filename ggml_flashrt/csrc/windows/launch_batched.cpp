@@ -92,6 +92,7 @@ bool run(const Launch & launch, const FfnPlan & plan) {
                  plan.constant};
     Product dense_up{plan.dense[0], plan.dense[1]}, routed_up{plan.routed[0], plan.routed[1], nullptr, slots};
     Product dense_down{plan.dense[2], {}, nullptr, 0, plan.merge}, routed_down{plan.routed[2], {}, nullptr, 1};
+
     float * logits = nullptr;
     if (!launch.allocate([&](Carver & carver) {
             dense_up.in = routed_up.in = in.staged = take_staged(carver, tokens, in.width);
@@ -125,7 +126,7 @@ bool run(const Launch & launch, const FfnPlan & plan) {
     in.wide = is_wide(plan.tokens);
     stage(launch.queue, in);
     multiply(launch.queue, {{dense_up, routed_up}, tokens, routing.groups, plan.constant});
-    multiply(launch.queue, {{dense_down, routed_down}, tokens, routing.groups, plan.constant});
+    multiply(launch.queue, {{dense_down, routed_down}, tokens, routing.groups, plan.constant, true});
     if (slots) {
         combine(launch.queue, {routed_down.merge.out, routing.weights, dense_down.merge.out, plan.routed[2].rows,
                                tokens, slots, plan.merge});
