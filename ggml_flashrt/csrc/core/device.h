@@ -12,6 +12,7 @@ struct Device {
     int sm_count;
     size_t shared_bytes; // most shared memory that one block may ask for
     bool wgmma = false;  // it is a Hopper, and the overlay was compiled for sm_90a
+    int ordinal = 0;     // CUDA's number for it
 };
 
 // Where kernels go.

@@ -1,21 +1,32 @@
 // Kernel launches.
 #pragma once
 
+#include <set>
+
 #include "core/check.h"
 #include "core/device.h"
 
 namespace flashrt {
 
-template <typename Args>
-void launch(const Queue & queue, void (*kernel)(Args), dim3 grid, int threads, size_t shared_bytes, const Args & args) {
+// Sets a kernel's attributes, once for each GPU and thread, since that takes as long as a launch.
+inline void prepare_kernel(const Device & device, const void * kernel) {
+    thread_local std::set<std::pair<int, const void *>> prepared;
+    if (!prepared.emplace(device.ordinal, kernel).second) {
+        return;
+    }
+    cudaFuncAttributes attributes;
+    check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
     // Neighbours in the chain share an SM only if they agree on how its L1 is split.
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared),
           "choosing the shared memory split");
-    if (shared_bytes > 48 * 1024) {
-        // Always the same limit, so that two threads cannot lower it for each other.
-        check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, queue.device.shared_bytes),
-              "raising the shared memory limit");
-    }
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               device.shared_bytes - attributes.sharedSizeBytes),
+          "raising the shared memory limit");
+}
+
+template <typename Args>
+void launch(const Queue & queue, void (*kernel)(Args), dim3 grid, int threads, size_t shared_bytes, const Args & args) {
+    prepare_kernel(queue.device, reinterpret_cast<const void *>(kernel));
     cudaLaunchAttribute overlap{};
     overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     overlap.val.programmaticStreamSerializationAllowed = 1;

@@ -121,7 +121,6 @@ __global__ void __launch_bounds__(32 * kWarps, 3) attend_split(const __grid_cons
         const float4 x = raw_q[i] * args.scale;
         q[i] = fragment(split(x.x, x.y), split(x.z, x.w));
     }
-    // STAMP3
 
     float out[kHeadSize / 8][4] = {};
     float top = kNoScore, total = 0.0f;
@@ -185,7 +184,6 @@ __global__ void __launch_bounds__(32 * kWarps, 3) attend_split(const __grid_cons
         }
     }
 
-    // STAMP4
     __syncwarp();
     total = lane_sum<4>(total);
     if (t == 0) {

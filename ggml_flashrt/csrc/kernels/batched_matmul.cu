@@ -6,7 +6,7 @@
 #include <algorithm>
 
 #include "core/launch.cuh"
-#include "core/switches.h"
+
 #include "kernels/batched_epilogue.cuh"
 #include "kernels/transfer.cuh"
 
@@ -169,7 +169,6 @@ __global__ void __launch_bounds__(32 * kWarps, Shape<kRowTiles, kColumnTiles>::k
             const char * run = stage(slab) + ((warp >> k_shift) * 8 + g) * tiling.run_stride +
                                (chunk - slab * kWarps) * kChunkBytes + mine * kBlockBytes;
             header.transfers[slab % 2].wait(slab / 2 % 2);
-            // STAMP3
 
             const uint32_t * rows[S::kRun];
             Bf16Scales scales[S::kRun];
@@ -201,7 +200,6 @@ __global__ void __launch_bounds__(32 * kWarps, Shape<kRowTiles, kColumnTiles>::k
             request(turn + 2);
         }
     }
-    // STAMP4
 
     __syncthreads(); // the sums take the weights' place
     float * const all_sums = reinterpret_cast<float *>(weights);
@@ -214,7 +212,6 @@ __global__ void __launch_bounds__(32 * kWarps, Shape<kRowTiles, kColumnTiles>::k
         }
     }
     __syncthreads();
-    // STAMP5
 
     // With few sums to finish, one for each thread ends soonest.
     constexpr int kSpan = kColumnTiles == 1 ? 1 : 4;
@@ -307,9 +304,7 @@ int group_size(int pairs, int experts) {
 void matmul(const Queue & queue, const MatmulArgs & args) {
     // A block's loads of activations are what holds up a small dense product, so those get narrower tiles.
     const int columns =
-        args.groups.pairs
-            ? args.groups.size
-            : std::min(args.tokens, waves(queue, args, 32) < switch_number("FRT_W", 60) / 100.0f ? 16 : 32);
+        args.groups.pairs ? args.groups.size : std::min(args.tokens, waves(queue, args, 32) < 0.6f ? 16 : 32);
     (columns <= 8 ? launch_columns<1> : columns <= 16 ? launch_columns<2> : launch_columns<4>)(queue, args);
 }
 

@@ -48,6 +48,11 @@ static __global__ void __launch_bounds__(32 * kWarps) logits_tile(const __grid_c
     const int experts = args.groups.experts, first_expert = kExperts * blockIdx.x, first_token = kTokens * blockIdx.y;
     const auto row = [&](int expert) { return size_t(min(first_expert + expert, experts - 1)) * args.width; };
     pdl_begin(args.constant);
+    if (blockIdx.y == 0 && threadIdx.x == 0) {
+        constexpr int kValueBytes = kBf16 ? 2 : 4;
+        prefetch(static_cast<const char *>(args.matrix.data) + row(0) * kValueBytes,
+                 min(kExperts, experts - first_expert) * args.width * kValueBytes);
+    }
     struct Step {
         Halves rows[2 * kExpertTiles];
         float4 weight[2];
@@ -119,7 +124,6 @@ static __global__ void __launch_bounds__(32 * kWarps) logits_tile(const __grid_c
         load_x(first, x[0]);
         multiply(load_step(first), x[0]);
     }
-    // STAMP3
 #pragma unroll
     for (int n = 0; n < kTokenTiles; ++n) {
         square[n] = lane_sum<4>(square[n]);

@@ -11,21 +11,15 @@ static __device__ __forceinline__ void route_token(const Routing & routing, int 
     const Groups & groups = routing.groups;
     const int slot = threadIdx.x % 32, pair = token * groups.slots + slot;
     const bool used = slot < groups.slots;
-    int place = 0;
-    const auto enter = [&](int chosen_slot, int expert) {
-        if (slot == chosen_slot) {
-            place = atomicAdd(groups.counts + expert, 1);
-        }
-    };
     Choice choice{};
     if (routing.logits) {
-        choice = choose_experts(routing.gating, routing.logits + size_t(token) * groups.experts, enter);
+        choice = choose_experts(routing.gating, routing.logits + size_t(token) * groups.experts, [](int, int) {});
     } else if (used) {
         choice = {routing.given_ids[token * routing.given_stride + slot],
                   routing.given_weights ? routing.given_weights[pair] : 0.0f};
-        enter(slot, choice.expert);
     }
     if (used) {
+        const int place = atomicAdd(groups.counts + choice.expert, 1);
         routing.ids[pair] = choice.expert;
         routing.weights[pair] = choice.weight;
         groups.members[size_t(choice.expert) * groups.pairs + place] = pair;

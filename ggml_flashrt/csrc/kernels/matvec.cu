@@ -79,7 +79,6 @@ static __global__ void __launch_bounds__(kThreads, 2) matvec_tiles(const __grid_
     pdl_wait();
     input.load(slot * args.input_stride);
     __syncthreads();
-    // STAMP3
 
 #pragma unroll 1
     for (int tile = blockIdx.x, turn = 0; tile < tiles; tile += gridDim.x, ++turn) {
@@ -92,14 +91,12 @@ static __global__ void __launch_bounds__(kThreads, 2) matvec_tiles(const __grid_
         float2 * const totals = all_totals + stage * tile_blocks;
         RowPlace place = first_place;
         transfers[stage].wait(turn / 2 % 2);
-        // STAMP4
 #pragma unroll 1
         for (int block = threadIdx.x; block < tile_blocks; block += kThreads) {
             totals[block] =
                 block_totals(weights + stage * tile_blocks * kBlockBytes, block, input.blocks()[place.next()]);
         }
         __syncthreads();
-        // STAMP5
         request(tile + 2 * gridDim.x, stage);
         if (finishes) {
             const float sum = row_sum(totals + row.start, row.blocks);

@@ -97,16 +97,13 @@ static __global__ void __launch_bounds__(kThreads, 2) moe_down_tile(const __grid
     if (rescaled) {
         requantize_rescaled(args, header.amax_bits, input);
     }
-    // STAMP3
     header.shared.wait();
     header.routed.wait();
-    // STAMP4
 #pragma unroll 1
     for (int block = threadIdx.x; block < kWarps * args.blocks(); block += kThreads) {
         totals[block] = block_totals(weights, block, input[__float_as_int(totals[block].x)]);
     }
     __syncthreads();
-    // STAMP5
 
     float total = -0.0f; // adding it changes no bit of the first product
 #pragma unroll

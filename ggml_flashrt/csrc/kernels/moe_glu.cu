@@ -35,15 +35,6 @@ static __device__ __forceinline__ void request_rows(Transfer & transfer, char * 
     transfer.commit();
 }
 
-// The down kernel may not read the route before its wait, so its weights are brought as far as L2 from here.
-static __device__ __forceinline__ void prefetch_share(const Matrix & matrix, int expert) {
-    const uint32_t bytes = matrix.expert_bytes(), share = (bytes / 16 + gridDim.x - 1) / gridDim.x * 16;
-    const uint32_t start = blockIdx.x * share;
-    if (start < bytes) {
-        prefetch(matrix.row(expert, 0) + start, min(share, bytes - start));
-    }
-}
-
 static __device__ __forceinline__ void find_route(const GluLaunch & args, GluHeader & header) {
     const int lane = threadIdx.x % 32;
     if (args.gating.bias && 16 * lane < args.gating.experts) {
@@ -68,14 +59,8 @@ static __device__ __forceinline__ void find_route(const GluLaunch & args, GluHea
     }
     if (lane < args.gating.slots && blockIdx.x == 0) {
         args.route->slots[lane] = {choice.expert, choice.weight,
-                                   args.routed_down.scale ? args.routed_down.scale[choice.expert] : 1.0f};
+                                   args.down_scales ? args.down_scales[choice.expert] : 1.0f};
     }
-#ifndef NODOWN
-    header.transfers[args.gating.slots].wait(); // until then DRAM has more urgent work
-    if (lane < args.gating.slots) {
-        prefetch_share(args.routed_down, choice.expert);
-    }
-#endif
 }
 
 static __global__ void __launch_bounds__(kThreads + 32, 2) moe_glu_tile(const __grid_constant__ GluLaunch args) {
@@ -115,18 +100,9 @@ static __global__ void __launch_bounds__(kThreads + 32, 2) moe_glu_tile(const __
         totals + (slot < 0 ? 0 : shared_blocks + slot * slot_blocks) + (side * rows + in_tile) * blocks;
     float * const out = args.hidden + (slot < 0 ? 0 : args.shared[0].rows + slot * matrix.rows) + row;
     RowPlace place(blocks);
-#ifdef TLB
-    {
-        const size_t at = size_t(threadIdx.x % 128) << 21;
-        const int m = threadIdx.x / 128;
-        if (m < 3 && at < args.gating.experts * args.routed[0].expert_bytes())
-            prefetch((m == 2 ? args.routed_down.data : args.routed[m].data) + at);
-    }
-#endif
     pdl_wait();
     input.load();
     barrier_of<kThreads>();
-    // STAMP3
 
     if (warp < slots) {
         header.chosen[warp].wait();
@@ -136,7 +112,6 @@ static __global__ void __launch_bounds__(kThreads + 32, 2) moe_glu_tile(const __
     if (present && slot >= 0) {
         header.chosen[slot].wait();
     }
-    // STAMP4
     const RowTerms terms = present ? RowTerms(matrix, slot < 0 ? 0 : header.experts[slot], row) : RowTerms();
 #pragma unroll 1
     for (int block = threadIdx.x, landed = 0, next = 0; block < tile_blocks; block += kThreads) {
@@ -147,7 +122,6 @@ static __global__ void __launch_bounds__(kThreads + 32, 2) moe_glu_tile(const __
         totals[block] = block_totals(weights, block, input.blocks()[place.next()]);
     }
     barrier_of<kThreads>();
-    // STAMP5
     if (32 * warp < (shared_rows + slots * routed_rows) * 2 * kRowLanes) {
         const float value = gated(row_sum(mine, present ? blocks : 0), terms);
         if (present && threadIdx.x % (2 * kRowLanes) == 0) {

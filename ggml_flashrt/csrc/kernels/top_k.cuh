@@ -24,16 +24,16 @@ __device__ __forceinline__ float lowest_if_nan(float x) {
 }
 
 // The whole warp calls `chosen(slot, expert)` as soon as it knows a slot's expert.
-template <int kPerLane, typename Chosen>
+// `kPlain` promises 32 * kPerLane experts and no bias.
+template <int kPerLane, bool kPlain, typename Chosen>
 __device__ __forceinline__ Choice choose_experts(const Gating & gating, const float * logits, Chosen chosen) {
     const int lane = threadIdx.x % 32;
     float probabilities[kPerLane];
     uint32_t keys[kPerLane];
-    float top = -INFINITY;
+
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
-        probabilities[i] = lane + 32 * i < gating.experts ? logits[lane + 32 * i] : -INFINITY;
-        top = fmaxf(top, probabilities[i]);
+        probabilities[i] = kPlain || lane + 32 * i < gating.experts ? logits[lane + 32 * i] : -INFINITY;
     }
     float factor = 1.0f;
     if (gating.sigmoid) {
@@ -42,6 +42,11 @@ __device__ __forceinline__ Choice choose_experts(const Gating & gating, const fl
             p = sigmoid(p);
         }
     } else {
+        float top = -INFINITY;
+#pragma unroll
+        for (float p : probabilities) {
+            top = fmaxf(top, p);
+        }
         top = lane_max(top);
         float sum = 0.0f;
 #pragma unroll
@@ -53,9 +58,9 @@ __device__ __forceinline__ Choice choose_experts(const Gating & gating, const fl
     }
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
-        const bool present = lane + 32 * i < gating.experts;
+        const bool present = kPlain || lane + 32 * i < gating.experts;
         const float p = probabilities[i] = lowest_if_nan(probabilities[i] * factor);
-        keys[i] = present ? sort_key(gating.bias ? lowest_if_nan(p + gating.bias[lane + 32 * i]) : p) : 0;
+        keys[i] = present ? sort_key(!kPlain && gating.bias ? lowest_if_nan(p + gating.bias[lane + 32 * i]) : p) : 0;
     }
 
     Choice choice{0, 0.0f};
@@ -102,8 +107,14 @@ __device__ __forceinline__ Choice choose_experts(const Gating & gating, const fl
 
 template <typename Chosen>
 __device__ __forceinline__ Choice choose_experts(const Gating & gating, const float * logits, Chosen chosen) {
-    return gating.experts <= 256 ? choose_experts<8>(gating, logits, chosen)
-                                 : choose_experts<kMaxExperts / 32>(gating, logits, chosen);
+    if (gating.experts == 256 && !gating.bias) {
+        return choose_experts<8, true>(gating, logits, chosen);
+    }
+    if (gating.experts == 128 && !gating.bias) {
+        return choose_experts<4, true>(gating, logits, chosen);
+    }
+    return gating.experts <= 64 ? choose_experts<2, false>(gating, logits, chosen)
+                                : choose_experts<kMaxExperts / 32, false>(gating, logits, chosen);
 }
 
 } // namespace flashrt

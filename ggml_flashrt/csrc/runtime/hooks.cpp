@@ -38,6 +38,7 @@ flashrt_context * flashrt_create(int cuda_device, flashrt_host host) {
         return nullptr;
     }
     device.wgmma = FLASHRT_SM90A && device.compute_capability == 90;
+    device.ordinal = cuda_device;
     return new flashrt_context{host, device};
 }
 
