@@ -40,4 +40,6 @@ def test_decode_then_prefill_then_decode(compare, setting):
     name, _, value = setting.partition("=")
     forked = ("qkv", "qkrope") if name == "GGML_CUDA_GRAPH_OPT" else ()  # the host gives Q, K and V a stream each
     trials = [Trial(family, case, AROUND_PREFILL) for family, case in PLAIN.items()]
+    if forked:  # the host's own streams race on Flint: its logits differ from run to run with the overlay off
+        trials = [trial for trial in trials if trial.name != "flint"]
     compare(trials, {name: value} if value else None, forked)

@@ -29,5 +29,5 @@ def test_no_value_is_bad(runner, verdict, due, cases, variables):
         windows += [due(case, "p_", "b_", attention=True), due(case, "b_")]
     for trial, expected, ours in zip(trials, windows, runner.flashrt(trials, REFERENCE_ON | variables), strict=True):
         if verdict.finished(trial.name, ours):
-            verdict.add(trial.name, agrees_with_reference(ours, expected))
+            verdict.add(trial.name, agrees_with_reference(ours, expected, trial.case.worst))
     verdict.conclude()

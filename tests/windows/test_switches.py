@@ -71,7 +71,15 @@ def test_each_row_of_the_table_has_a_switch_that_spares_the_other_sizes(host, re
                         assert (after != before) == (window.name in before), (window.name, tokens)
                 seen |= set(before)
             switch_off(base, "0")
-    assert seen == {window.name for window in Probe(host.probe).windows()}
+    assert seen == {window.name for window in Probe(host.probe).windows() if window.level != "approximate"}
+
+
+def test_approximate_attention_needs_its_own_switch(match, monkeypatch):
+    assert "attndec" not in match(PLAIN["flint"], 1, 1).counts()
+    monkeypatch.setenv("FRT_ATTNDEC", "1")
+    assert match(PLAIN["flint"], 1, 1).counts()["attndec"] == LAYERS
+    monkeypatch.setenv("GGML_FLASHRT_NO_BATCHED", "1")
+    assert "attndec" not in match(PLAIN["flint"], 1, 1).counts()
 
 
 @pytest.mark.parametrize(("tokens", "sequences"), BATCHES)

@@ -221,11 +221,18 @@ __global__ void __launch_bounds__(32 * kWarps, 3) attend_split(const __grid_cons
     }
 }
 
-// One warp joins a head's splits, in order. A wholly masked split adds exact zeros.
-__global__ void __launch_bounds__(32 * kWarps) join_splits(const __grid_constant__ AttentionArgs args) {
-    const int row = blockIdx.x * kWarps + warp_index(), lane = threadIdx.x % 32;
-    const int quads = args.head_size / 4, splits = args.splits();
+constexpr int kJoinedSplits = 16;
 
+struct JoinLaunch : AttentionArgs {
+    int stride; // between the splits that hold an earlier pass's results
+};
+
+// One warp joins up to 16 of a head's splits, in order, into the first of them, or into the output if that is all.
+// A wholly masked split adds exact zeros, so a sequence's bits do not depend on the longest one.
+__global__ void __launch_bounds__(32 * kWarps) join_splits(const __grid_constant__ JoinLaunch args) {
+    const int row = blockIdx.x * kWarps + warp_index(), lane = threadIdx.x % 32;
+    const int quads = args.head_size / 4, stride = args.stride, start = blockIdx.y * kJoinedSplits * stride;
+    const int end = min(args.splits() - start, kJoinedSplits * stride);
     if (args.sinks) {
         prefetch(args.sinks + row % args.heads);
     }
@@ -233,20 +240,22 @@ __global__ void __launch_bounds__(32 * kWarps) join_splits(const __grid_constant
     if (row >= args.sequences * args.heads) {
         return;
     }
-    const float2 * stats = reinterpret_cast<const float2 *>(args.partial_stats) + size_t(row) * splits;
-    const float4 * parts =
-        reinterpret_cast<const float4 *>(args.partial_out) + size_t(row) * splits * quads + lane % quads;
+    const size_t partial = size_t(row) * args.splits() + start;
+    float2 * const stats = reinterpret_cast<float2 *>(args.partial_stats) + partial;
+    float4 * const parts = reinterpret_cast<float4 *>(args.partial_out) + partial * quads + lane % quads;
     const float sink = args.sinks ? args.sinks[row % args.heads] : -INFINITY;
     float top = kNoScore, total = 0.0f;
     float4 sum{};
     constexpr int kAhead = 8;
-    for (int first = 0; first < splits; first += kAhead) {
+#pragma unroll 1
+    for (int first = 0; first < end; first += kAhead * stride) {
         float2 next_stats[kAhead];
         float4 next_parts[kAhead];
 #pragma unroll
         for (int i = 0; i < kAhead; ++i) {
-            next_stats[i] = first + i < splits ? stats[first + i] : float2{kNoScore, 0.0f};
-            next_parts[i] = first + i < splits ? parts[size_t(first + i) * quads] : float4{};
+            const int split = first + i * stride;
+            next_stats[i] = split < end ? stats[split] : float2{kNoScore, 0.0f};
+            next_parts[i] = split < end ? parts[split * quads] : float4{};
         }
 #pragma unroll
         for (int i = 0; i < kAhead; ++i) {
@@ -257,7 +266,15 @@ __global__ void __launch_bounds__(32 * kWarps) join_splits(const __grid_constant
             sum = sum * fade + next_parts[i] * gain;
         }
     }
-    if (lane < quads) {
+    __syncwarp();
+    if (gridDim.y > 1) {
+        if (lane < quads) {
+            *parts = sum;
+        }
+        if (lane == 0) {
+            *stats = {top, total};
+        }
+    } else if (lane < quads) {
         reinterpret_cast<float4 *>(args.out)[size_t(row) * quads + lane] = sum * reciprocal(total + __expf(sink - top));
     }
 }
@@ -268,7 +285,11 @@ void attend(const Queue & queue, const AttentionArgs & args) {
     const dim3 grid(args.kv_heads * ceil_div(args.heads / args.kv_heads, kGroup), args.splits(), args.sequences);
     launch(queue, args.head_size == 64 ? attend_split<64> : attend_split<128>, grid, 32 * kWarps,
            kWarps * (args.head_size == 64 ? sizeof(WarpMemory<64>) : sizeof(WarpMemory<128>)), args);
-    launch(queue, join_splits, ceil_div(args.sequences * args.heads, kWarps), 32 * kWarps, 0, args);
+    for (int stride = 1; stride == 1 || stride < args.splits(); stride *= kJoinedSplits) {
+        const dim3 joins(ceil_div(args.sequences * args.heads, kWarps),
+                         ceil_div(args.splits(), stride * kJoinedSplits));
+        launch(queue, join_splits, joins, 32 * kWarps, 0, JoinLaunch{args, stride});
+    }
 }
 
 } // namespace flashrt

@@ -57,6 +57,9 @@ struct Groups {
     Head * heads = nullptr;
     int32_t * members = nullptr; // [experts][pairs]
 
+    // With few pairs, each has a head of its own, which counts if its place begins a group. That saves an atomic.
+    constexpr bool head_for_each() const { return pairs <= experts && size < kWideGroup; }
+
     constexpr int most() const {
         const int partial = experts < pairs ? experts : pairs;
         return pairs ? partial + (pairs - partial) / size : 0;

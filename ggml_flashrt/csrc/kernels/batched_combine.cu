@@ -19,18 +19,24 @@ static __global__ void __launch_bounds__(kCombineThreads) combine_quads(const __
     };
     const float4 residual = load(args.merge.residual, at);
     float4 sum = load(args.shared, at);
-    // Unrolled to the limit, so that all loads are in flight together.
-    float4 parts[kMaxSlots];
-    float weights[kMaxSlots];
+    const float4 * part = reinterpret_cast<const float4 *>(args.parts) + token * args.slots * quads + quad;
+    const float * weight = args.weights + token * args.slots;
+    constexpr int kTogether = 8; // loads in flight
+#pragma unroll 1
+    for (int left = args.slots; left > 0; left -= kTogether, part += kTogether * quads, weight += kTogether) {
+        float4 parts[kTogether];
+        float weights[kTogether];
 #pragma unroll
-    for (int slot = 0; slot < kMaxSlots; ++slot) {
-        const size_t pair = token * args.slots + slot;
-        parts[slot] = slot < args.slots ? load(args.parts, pair * quads + quad) : float4{};
-        weights[slot] = slot < args.slots ? args.weights[pair] : 0.0f;
-    }
+        for (int i = 0; i < kTogether; ++i) {
+            parts[i] = part[min(i, left - 1) * quads];
+            weights[i] = weight[min(i, left - 1)];
+        }
 #pragma unroll
-    for (int slot = 0; slot < kMaxSlots; ++slot) {
-        sum = sum + parts[slot] * weights[slot];
+        for (int i = 0; i < kTogether; ++i) {
+            if (i < left) {
+                sum = sum + parts[i] * weights[i];
+            }
+        }
     }
     reinterpret_cast<float4 *>(args.merge.out)[at] = apply(args.merge, sum, residual);
 }

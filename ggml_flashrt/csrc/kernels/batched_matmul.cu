@@ -85,23 +85,24 @@ __global__ void __launch_bounds__(32 * kWarps, Shape<kRowTiles, kColumnTiles>::k
     const Product & product = args.products[which];
     const Tiling & tiling = args.tilings[which];
     const bool routed = product.pairs_per_row != 0;
-    // Blocks that read the same weights are neighbours, and so are the unused groups at the end.
+    // Blocks that read the same weights are neighbours.
     const uint32_t block = blockIdx.x - tiling.first_block, inner = routed ? tiling.row_tiles : tiling.column_tiles;
     const int row_tile = routed ? block % inner : block / inner, column_tile = routed ? block / inner : block % inner;
     pdl_begin(args.follows_matmul || (args.constant && !routed));
 
     Groups::Head head{0, column_tile * S::kColumns};
-    int groups = INT32_MAX;
+    bool unused = false;
     if (routed) {
         // These and the next loads pass L1, which is only refreshed by the wait.
-        groups = __ldcg(args.groups.counts + args.groups.experts);
+        const int groups = __ldcg(args.groups.counts + args.groups.experts);
         head = bit_cast<Groups::Head>(__ldcg(reinterpret_cast<const int2 *>(args.groups.heads) + column_tile));
+        unused = args.groups.head_for_each() ? head.first % S::kColumns : column_tile >= groups;
     }
     if (threadIdx.x < 2) {
         header.transfers[threadIdx.x].init(kWarps);
     }
     __syncthreads();
-    if (__shfl_sync(kAllLanes, column_tile >= groups, 0)) {
+    if (__shfl_sync(kAllLanes, unused, 0)) {
         return;
     }
 

@@ -91,7 +91,7 @@ static __global__ void __launch_bounds__(kThreads, 2) matvec_tiles(const __grid_
         float2 * const totals = all_totals + stage * tile_blocks;
         RowPlace place = first_place;
         transfers[stage].wait(turn / 2 % 2);
-#pragma unroll 1
+#pragma unroll 2
         for (int block = threadIdx.x; block < tile_blocks; block += kThreads) {
             totals[block] =
                 block_totals(weights + stage * tile_blocks * kBlockBytes, block, input.blocks()[place.next()]);

@@ -3,6 +3,8 @@
 // A first kernel reads the mask and lists the tiles of cells that each run can see, so a sliding window, the causal
 // edge and other sequences' cells cost nothing. A producer warpgroup gathers those tiles. Two consumer warpgroups
 // drift apart, so that one's softmax runs under the other's MMAs.
+//
+// Rounding Q to F16 is most of stock's error on trained models, so Q goes in as a high and a low half.
 #include <cuda_fp16.h>
 
 #include <cfloat>
@@ -70,6 +72,9 @@ template <int kPanels>
 struct Shared {
     char keys[kSlots][kPanels][kPanelBytes];
     char values[kSlots][kPanels][kPanelBytes];
+    // Each consumer's own fragments of Q. They cannot stay in registers: ptxas 13.0 reuses those of an MMA operand
+    // that is the same in every turn of a loop.
+    uint4 queries[8 * kPanels][2 * kGroupThreads];
     Barrier full[kSlots], empty[kSlots];
     uint16_t list[AttentionArgs::kMostTiles];
 };
@@ -117,7 +122,7 @@ __device__ __forceinline__ void consume(const AttentionArgs & args, Shared<kPane
     const int lane = threadIdx.x % 32, t = lane % 4, ratio = args.heads / args.kv_heads, sequence = blockIdx.z;
     int queries[2], heads[2];
     bool stored[2];
-    uint4 q[4 * kPanels];
+    uint4 q[8 * kPanels]; // low and high in turn
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
         const int row = 16 * (warp_index() - 4) + 8 * half + lane / 4, query = run * args.run_queries() + row / ratio;
@@ -131,10 +136,19 @@ __device__ __forceinline__ void consume(const AttentionArgs & args, Shared<kPane
         const float scale = args.scale * kLog2E;
 #pragma unroll
         for (int i = 0; i < 4 * kPanels; ++i) {
-            const float2 low = from[8 * i], high = from[8 * i + 4];
-            (half ? q[i].y : q[i].x) = pack(low.x * scale, low.y * scale);
-            (half ? q[i].w : q[i].z) = pack(high.x * scale, high.y * scale);
+#pragma unroll
+            for (int part = 0; part < 2; ++part) {
+                const float2 raw = from[8 * i + 4 * part], x{raw.x * scale, raw.y * scale};
+                const float2 kept = __half22float2(__float22half2_rn(x));
+                reinterpret_cast<uint32_t *>(&q[2 * i])[2 * part + half] = pack(x.x - kept.x, x.y - kept.y);
+                reinterpret_cast<uint32_t *>(&q[2 * i + 1])[2 * part + half] = pack(x.x, x.y);
+            }
         }
+    }
+
+#pragma unroll
+    for (int i = 0; i < 8 * kPanels; ++i) {
+        shared.queries[i][threadIdx.x - kGroupThreads] = q[i];
     }
 
     float out[kPanels][32] = {};
@@ -160,20 +174,20 @@ __device__ __forceinline__ void consume(const AttentionArgs & args, Shared<kPane
         }
         shared.full[slot].wait(step / kSlots & 1);
         fence_shared();
-        // ptxas 13.0 reuses the registers of an MMA operand that is the same in every turn, so each turn gets a copy.
-        const uint32_t zero = entry >> 16;
-        uint4 operands[4 * kPanels];
 #pragma unroll
-        for (int i = 0; i < 4 * kPanels; ++i) {
-            operands[i] = {q[i].x | zero, q[i].y | zero, q[i].z | zero, q[i].w | zero};
-            pin(operands[i]);
+        for (int i = 0; i < 8 * kPanels; ++i) {
+            q[i] = shared.queries[i][threadIdx.x - kGroupThreads];
+        }
+#pragma unroll
+        for (uint4 & operand : q) {
+            pin(operand);
         }
         pin(scores);
         fence_registers();
         const uint64_t keys = describe(shared.keys[slot]), values = describe(shared.values[slot]);
 #pragma unroll
-        for (int i = 0; i < 4 * kPanels; ++i) {
-            mma_f16(scores, operands[i], keys + (i / 4 * kPanelBytes + i % 4 * 32) / 16);
+        for (int i = 0; i < 8 * kPanels; ++i) {
+            mma_f16(scores, q[i], keys + (i / 8 * kPanelBytes + i / 2 % 4 * 32) / 16);
         }
         commit_mmas();
         await_mmas<0>();

@@ -24,8 +24,6 @@ constexpr int kInputSlots = 7;  // each one block of K
 constexpr int kWeightSlots = 3; // each one chunk of K
 constexpr int kMostTiles = 384; // for one block
 
-static_assert(kInputSlots <= (kWeightSlots - 1) * kChunkBlocks + 1, "a free input slot must imply a free weight slot");
-
 struct Tile {
     int16_t product, expert;
     int16_t columns, row_tile;
@@ -35,7 +33,8 @@ struct Tile {
 struct Shared {
     char inputs[kInputSlots][kWideGroup * kRowBytes];
     char weights[kWeightSlots][kTileRows * kChunkBytes];
-    Barrier full[kInputSlots], empty[kInputSlots];
+    Barrier full[kInputSlots], empty[kInputSlots]; // a chunk's weights land with its first block's input
+    Barrier weights_empty[kWeightSlots];
     Tile tiles[kMostTiles];
 };
 
@@ -89,17 +88,21 @@ constexpr int slot_row(bool glu, int row) {
     return glu ? place / 8 * 16 + row / 128 * 8 + place % 8 : row / 16 * 16 + row % 2 * 8 + row / 2 % 8;
 }
 
-// A place in the rings.
-struct Cursor {
-    int input = 0, weight = 0;
+// A place in a ring, and the parity of its barriers' phase.
+template <int kSlots>
+struct Place {
+    int slot = 0;
     uint32_t parity = 0;
 
-    __device__ void next_input() {
-        input = input + 1 == kInputSlots ? 0 : input + 1;
-        parity ^= input == 0;
+    __device__ void advance() {
+        slot = slot + 1 == kSlots ? 0 : slot + 1;
+        parity ^= slot == 0;
     }
+};
 
-    __device__ void next_weight() { weight = weight + 1 == kWeightSlots ? 0 : weight + 1; }
+struct Cursor {
+    Place<kInputSlots> input;
+    Place<kWeightSlots> weight;
 };
 
 // Copies a tile's weights, chunk by chunk. Rows past the end keep stale bytes, which decode to finite values.
@@ -166,11 +169,12 @@ __device__ __forceinline__ void produce(const WideLaunch & args, const Tile & ti
         pieces[i] = column_of(args, tile, first + 16 * i);
     }
 #pragma unroll 1
-    for (int block = 0; block < int(round_up(blocks, kChunkBlocks)); ++block) {
-        shared.empty[cursor.input].wait_idly(cursor.parity ^ 1);
+    for (int block = 0; block < blocks; ++block) {
+
         if (block % kChunkBlocks == 0) {
-            weights.request(block / kChunkBlocks, shared.weights[cursor.weight]);
-            cursor.next_weight();
+            shared.weights_empty[cursor.weight.slot].wait_idly(cursor.weight.parity ^ 1);
+            weights.request(block / kChunkBlocks, shared.weights[cursor.weight.slot]);
+            cursor.weight.advance();
         }
         if (block == 0) {
 #pragma unroll
@@ -178,17 +182,18 @@ __device__ __forceinline__ void produce(const WideLaunch & args, const Tile & ti
                 at = at / max(product.pairs_per_row, 1) * (staged_width(product.matrix.width) / 8) + piece;
             }
         }
+        shared.empty[cursor.input.slot].wait_idly(cursor.input.parity ^ 1);
         const uint4 * from = reinterpret_cast<const uint4 *>(product.in) + block * 8;
-        char * to = shared.inputs[cursor.input] + swizzled(first, piece);
-        const int columns = block < blocks ? tile.columns - first : 0;
+        char * to = shared.inputs[cursor.input.slot] + swizzled(first, piece);
+        const int columns = tile.columns - first;
 #pragma unroll
         for (int i = 0; i < kWideGroup / 16; ++i) {
             if (16 * i < columns) {
                 copy_async(to + 16 * i * kRowBytes, from + pieces[i]);
             }
         }
-        shared.full[cursor.input].arrive_after_copies();
-        cursor.next_input();
+        shared.full[cursor.input.slot].arrive_after_copies();
+        cursor.input.advance();
     }
 }
 
@@ -200,41 +205,40 @@ __device__ __forceinline__ void multiply(Sums & all_sums, int blocks, Shared & s
     const int offset = (threadIdx.x / 32 - 4) * 16 * kChunkBytes + lane / 4 * kChunkBytes;
     auto & sums = reinterpret_cast<float(&)[kColumns / 2]>(all_sums);
     pin(sums);
-    // A short last chunk still turns the input ring by four, which is what keeps its weights from being overwritten.
+
 #pragma unroll 1
-    for (int first = 0; first < blocks; first += kChunkBlocks, cursor.next_weight()) {
-        const uint32_t * words = reinterpret_cast<const uint32_t *>(shared.weights[cursor.weight] + offset);
+    for (int first = 0; first < blocks; first += kChunkBlocks, cursor.weight.advance()) {
+        const uint32_t * words = reinterpret_cast<const uint32_t *>(shared.weights[cursor.weight.slot] + offset);
 #pragma unroll 1
-        for (int block = first; block < first + kChunkBlocks; ++block, words += kBlockBytes / 4, cursor.next_input()) {
-            shared.full[cursor.input].wait(cursor.parity);
-            if (block < blocks) {
-                // The lane takes words t and t + 4, which lie in groups t / 2 and t / 2 + 2.
-                const uint32_t * lower_words = words + 8 * kChunkBytes / 4;
-                const nv_bfloat162 upper_scales = Bf16Scales(words[0] >> t / 2 * 8).even;
-                const nv_bfloat162 lower_scales = Bf16Scales(lower_words[0] >> t / 2 * 8).even;
-                const uint64_t input = describe(shared.inputs[cursor.input]);
-                fence_shared();
+        for (int block = first; block < min(blocks, first + kChunkBlocks);
+             ++block, words += kBlockBytes / 4, cursor.input.advance()) {
+            shared.full[cursor.input.slot].wait(cursor.input.parity);
+            // The lane takes words t and t + 4, which lie in groups t / 2 and t / 2 + 2.
+            const uint32_t * lower_words = words + 8 * kChunkBytes / 4;
+            const nv_bfloat162 upper_scales = Bf16Scales(words[0] >> t / 2 * 8).even;
+            const nv_bfloat162 lower_scales = Bf16Scales(lower_words[0] >> t / 2 * 8).even;
+            const uint64_t input = describe(shared.inputs[cursor.input.slot]);
+            fence_shared();
 #pragma unroll
-                for (int half = 0; half < 2; ++half) {
-                    const auto pick = half ? __high2bfloat162 : __low2bfloat162;
-                    uint4 upper = decode_word(words[1 + 4 * half + t], pick(upper_scales));
-                    uint4 lower = decode_word(lower_words[1 + 4 * half + t], pick(lower_scales));
-                    pin(upper);
-                    pin(lower);
-                    fence_registers();
-                    mma_bf16(sums, {upper.x, lower.x, upper.y, lower.y}, input + 4 * half);
-                    mma_bf16(sums, {upper.z, lower.z, upper.w, lower.w}, input + 4 * half + 2);
-                    commit_mmas();
-                    // The other warpgroups keep the tensor cores busy while this one decodes.
-                    await_mmas<0>();
-                    pin(sums);
-                }
+            for (int half = 0; half < 2; ++half) {
+                const auto pick = half ? __high2bfloat162 : __low2bfloat162;
+                uint4 upper = decode_word(words[1 + 4 * half + t], pick(upper_scales));
+                uint4 lower = decode_word(lower_words[1 + 4 * half + t], pick(lower_scales));
+                pin(upper);
+                pin(lower);
+                fence_registers();
+                mma_bf16(sums, {upper.x, lower.x, upper.y, lower.y}, input + 4 * half);
+                mma_bf16(sums, {upper.z, lower.z, upper.w, lower.w}, input + 4 * half + 2);
+                commit_mmas();
+                // The other warpgroups keep the tensor cores busy while this one decodes.
+                await_mmas<0>();
+                pin(sums);
             }
-            __syncwarp();
             if (lane == 0) {
-                shared.empty[cursor.input].arrive();
+                shared.empty[cursor.input.slot].arrive();
             }
         }
+        shared.weights_empty[cursor.weight.slot].arrive();
     }
 }
 
@@ -350,6 +354,9 @@ __global__ void __launch_bounds__(kThreads, 1) matmul_tiles([[maybe_unused]] con
     if (threadIdx.x < kInputSlots) {
         shared.full[threadIdx.x].init(kGroupThreads);
         shared.empty[threadIdx.x].init(4 * kGroupThreads / 32);
+    }
+    if (threadIdx.x < kWeightSlots) {
+        shared.weights_empty[threadIdx.x].init(4 * kGroupThreads);
     }
     pdl_wait();
     if (threadIdx.x < kMostTiles) {

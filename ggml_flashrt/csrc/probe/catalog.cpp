@@ -9,7 +9,7 @@ PROBE_API const char * frt_window_table() {
         nlohmann::json rows = nlohmann::json::array();
         for (const flashrt::Window & window : flashrt::window_table()) {
             rows.push_back({{"name", window.name},
-                            {"level", window.level == flashrt::Level::exact ? "exact" : "reordered"},
+                            {"level", flashrt::kLevelNames[int(window.level)]},
                             {"version", window.version},
                             {"least_tokens", window.least_tokens},
                             {"most_tokens", window.most_tokens},

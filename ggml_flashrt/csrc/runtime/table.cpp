@@ -40,6 +40,8 @@ const std::vector<Window> & window_table() {
         {"p_matmul",    reordered, 1, 129, any, match_matvec,    "any NVFP4 MUL_MAT, with scale and bias"},
         {"p_matmul_id", reordered, 1, 129, any, match_matvec_id, "any NVFP4 MUL_MAT_ID, with scale and bias"},
         {"p_attn",      reordered, 1, 129, any, match_attention, "prefill attention over the cells that the mask shows"},
+
+        {"attndec", Level::approximate, 1, 1, 1, match_attention, "split-KV attention for one token"},
     };
     // clang-format on
     return table;
@@ -47,10 +49,11 @@ const std::vector<Window> & window_table() {
 
 Matcher::Matcher(const Switches & switches) : most_attention_sequences_(switches.most_attention_sequences) {
     for (const Window & window : window_table()) {
-        std::string name = std::string("GGML_FLASHRT_NO_") + window.name;
+        std::string name = window.name;
         std::transform(name.begin(), name.end(), name.begin(), ::toupper);
-        enabled_.push_back(!switches.disable && !switch_on(name) &&
-                           (window.level == Level::exact || !switches.no_batched));
+        const bool allowed = window.level == Level::exact ||
+                             (!switches.no_batched && (window.level == Level::reordered || switch_on("FRT_" + name)));
+        enabled_.push_back(allowed && !switches.disable && !switch_on("GGML_FLASHRT_NO_" + name));
     }
 }
 

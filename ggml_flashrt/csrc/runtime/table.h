@@ -9,7 +9,10 @@
 
 namespace flashrt {
 
-enum class Level { exact, reordered };
+// An approximate window is off until its own switch, FRT_ and its name, turns it on.
+enum class Level { exact, reordered, approximate };
+
+constexpr const char * kLevelNames[] = {"exact", "reordered", "approximate"};
 
 struct Window {
     const char * name;

@@ -1,4 +1,4 @@
-// b_attn and p_attn: FLASH_ATTN_EXT with one query for each of several sequences, or with many queries.
+// attndec, b_attn and p_attn: FLASH_ATTN_EXT with one query for each sequence, or with many queries.
 #include "ggml-impl.h"
 #include "kernels/batched.h"
 #include "windows/matchers.h"
@@ -37,7 +37,7 @@ bool match_attention(Walk & walk, Plan & plan) {
     Tensor q = node->src[0], k = node->src[1], v = node->src[2], mask = node->src[3], sinks = node->src[4],
            rows = node->src[5];
     const int head_size = q->ne[0], sequences = q->ne[3];
-    if (q->ne[1] == 1 && sequences > walk.site().most_attention_sequences) {
+    if (q->ne[1] == 1 && sequences > 1 && sequences > walk.site().most_attention_sequences) {
         return walk.decline("there are more sequences than FRT_B_ATTN_MAX_SEQ");
     }
     if (!has_aligned_rows(q, GGML_TYPE_F32) || !has_aligned_rows(k, GGML_TYPE_F16) ||

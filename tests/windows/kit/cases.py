@@ -12,6 +12,8 @@ FLASH_ATTENTION_OFF = 0  # llama_flash_attn_type
 YARN = 2  # llama_rope_scaling_type
 PRODUCTS = 0  # for `Case.watch`
 WIDE_WINDOWS = ("qkv", "oproj", "moeffn", "denseffn", "lmhead", "attn")
+# With values in the thousands, F32's own rounding is above the reference's absolute floor of 1e-4.
+LARGE_VALUES = 2e-6
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Case:
     watch: int | None = None  # an evaluation callback reads every n-th node, or PRODUCTS
     excused: tuple[str, ...] = ()  # windows that need not fire, though the model's tensors call for them
     also: tuple[str, ...] = ()  # further windows that must fire at one token
+    worst: float = -1  # a stage passes if its largest error, relative to its row, is within this
 
 
 def tiny(family, **changes):
@@ -67,9 +70,9 @@ CACHES = {
 _YARN = {"rope_scaling_type": YARN, "rope_freq_scale": 0.25, "yarn_orig_ctx": 2048}
 VALUES = {
     # The largest activation of a row is about four times the square of the gain.
-    "activations-above-1024": Case(tiny("flint", expert_gain=32.0)),
-    "activations-above-65504": Case(tiny("flint", expert_gain=256.0)),
-    "qwen3moe-activations-above-1024": Case(tiny("qwen3moe", expert_gain=32.0)),
+    "activations-above-1024": Case(tiny("flint", expert_gain=32.0), worst=LARGE_VALUES),
+    "activations-above-65504": Case(tiny("flint", expert_gain=256.0), worst=LARGE_VALUES),
+    "qwen3moe-activations-above-1024": Case(tiny("qwen3moe", expert_gain=32.0), worst=LARGE_VALUES),
     "tied-sigmoid-scores": Case(tiny("flint", tied_router_rows=4)),
     "tied-softmax-scores": Case(tiny("qwen3moe", tied_router_rows=3)),
     "all-tokens-on-the-same-experts": Case(tiny("flint", tied_router_rows=32)),
@@ -87,7 +90,11 @@ PLACEMENTS = {
     "experts-on-cpu": Case(FLINT, on_cpu="_exps", excused=_all_forms("moeffn")),
     "up-and-down-on-cpu": Case(FLINT, on_cpu=r"ffn_(up|down)", excused=_all_forms("moeffn", "denseffn")),
     "callback-on-products": Case(
-        FLINT, watch=PRODUCTS, excused=_all_forms(*WIDE_WINDOWS), also=("matvec", "matvec_id")
+        FLINT,
+        watch=PRODUCTS,
+        excused=_all_forms(*WIDE_WINDOWS),
+        also=("matvec", "matvec_id"),
+        worst=LARGE_VALUES,
     ),
     "callback-on-any-node": Case(FLINT, watch=29, excused=_all_forms("moeffn", "denseffn", "lmhead")),
 }

@@ -46,10 +46,13 @@ def all_fired(outcome, windows):
         yield f"{', '.join(silent)} did not fire ({'; '.join([*reasons, format_counts(outcome.fired)])})"
 
 
-def agrees_with_reference(outcome, windows):
+def agrees_with_reference(outcome, windows, allowed_worst=-1):
     findings = Findings(Run("", "", (), {}, tuple(windows)))
     for line in outcome.log.splitlines():
         findings.read(line)
+    for stage in findings.judge(None).stages:
+        if stage.worst <= allowed_worst:
+            stage.bad = 0
     result = findings.judge(None)
     if result.problems:
         worst = [f"worst {stage.worst:.1e} in {stage.window} {stage.stage}" for stage in result.stages if stage.bad]
