@@ -12,6 +12,7 @@ from ggml_flashrt.errors import UserError
 from ggml_flashrt.host.build import BuildRequest, compile_overlay, ensure_builds
 from ggml_flashrt.host.builds import library_path
 from ggml_flashrt.host.bundle import TOP_FOLDER, write_bundle
+from ggml_flashrt.host.port import require_free_port
 from ggml_flashrt.models.inspect import check_model
 
 
@@ -65,6 +66,7 @@ def serve(request: BuildRequest, flags: tuple[str, ...]) -> None:
     if not models:
         raise UserError("no model was given; add -m MODEL.gguf.")
     check_model(Path(models[-1]))
+    require_free_port(flags, os.environ)
     builds = ensure_builds(request)
     if not builds.devices:
         notice(NO_GPU)

@@ -1,8 +1,14 @@
 import json
 import re
+import socket
 import subprocess
 from http.client import HTTPConnection
 from pathlib import Path
+
+import pytest
+
+from ggml_flashrt.errors import UserError
+from ggml_flashrt.host.port import DEFAULT_PORT, require_free_port
 
 
 def test_serve_becomes_llama_server_on_loopback(host, command_line, tiny_model):
@@ -19,3 +25,28 @@ def test_serve_becomes_llama_server_on_loopback(host, command_line, tiny_model):
             assert json.load(client.getresponse())["tokens_predicted"] == 4
         finally:
             server.kill()
+
+
+def test_a_port_in_use_gets_one_line_before_any_build(run, tiny_model, empty_cache):
+    with socket.create_server(("127.0.0.1", 0)) as holder:
+        port = holder.getsockname()[1]
+        done = run("ggml-flashrt", "serve", "-m", tiny_model("llama"), "--port", port)
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
+    assert f"port {port} on 127.0.0.1 is in use" in done.stderr
+    assert not list(empty_cache.glob("*"))
+
+
+def test_the_port_is_read_as_the_server_reads_it():
+    with socket.create_server(("127.0.0.1", 0)) as holder:
+        taken = {"LLAMA_ARG_PORT": str(holder.getsockname()[1])}
+        for flags in (["--port", "0"], ["--reuse-port"], ["--host", "llama.sock"]):
+            require_free_port(flags, taken)
+        with pytest.raises(UserError, match="in use"):
+            require_free_port(["--host", "llama.sock, 127.0.0.1"], taken)
+    with pytest.raises(UserError, match="not a port"):
+        require_free_port(["--port", "70000"], {})
+
+
+def test_the_default_port_is_the_hosts(host):
+    usage = subprocess.run([host.stock / "llama-server", "--help"], capture_output=True, text=True).stdout
+    assert f"port to listen (default: {DEFAULT_PORT})" in usage
