@@ -1,0 +1,1 @@
+"""What clients of llama-server see, measured in three server processes in turn."""
