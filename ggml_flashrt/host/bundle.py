@@ -17,6 +17,8 @@ from ggml_flashrt.files import atomic_output
 from ggml_flashrt.host.binding import binding_dir
 from ggml_flashrt.host.builds import Builds
 from ggml_flashrt.host.mirror import Listing, fingerprint, list_files
+from ggml_flashrt.host.patches import affected_files, host_patches
+from ggml_flashrt.host.pin import read_pin
 from ggml_flashrt.host.tools import require, run_quietly
 
 TOP_FOLDER = Path("ggml-flashrt")
@@ -46,7 +48,7 @@ def write_bundle(builds: Builds, out: Path) -> None:
     with atomic_output(out) as temporary, temporary.open("wb") as archive:
         _append_host_stream(builds, host | _python_packages(builds), archive)
         with lzma.open(archive, "wb") as stream, tarfile.open(fileobj=stream, mode="w") as tar:
-            _add_files(tar, overlay | _project_files())
+            _add_files(tar, overlay | _project_files() | _patched_sources(builds))
             launcher = tarfile.TarInfo(str(TOP_FOLDER / "ggml-flashrt"))
             launcher.size, launcher.mode = len(LAUNCHER), 0o755
             tar.addfile(launcher, io.BytesIO(LAUNCHER.encode()))
@@ -103,6 +105,13 @@ def _project_files() -> dict[Path, Path]:
     for folder in PROJECT_FOLDERS:
         files |= _under(Path(folder), list_files(layout.PROJECT / folder))
     return files
+
+
+def _patched_sources(builds: Builds) -> dict[Path, Path]:
+    """The host's files that the patches change, as they were before, for the pins gate."""
+    tree, affected = read_pin().tree, affected_files(host_patches())
+    pristine = list_files(binding_dir(builds) / tree)
+    return _under(PREBUILT.python / tree, {name: path for name, path in pristine.items() if name in affected})
 
 
 def _python_packages(builds: Builds) -> dict[Path, Path]:

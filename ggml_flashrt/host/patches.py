@@ -18,16 +18,19 @@ def host_patches() -> list[Path]:
     return sorted(layout.PATCHES.glob("*.patch"))
 
 
+def affected_files(patches: Sequence[Path]) -> set[Path]:
+    return {Path(name) for patch in patches for name in FILE_HEADER.findall(_read(patch))}
+
+
 def apply_patches(pristine: Listing, patches: Sequence[Path], scratch: Path) -> Listing:
     """The tree after `patches`. The files that they change are written to `scratch`; the rest stay where they are."""
-    texts = {patch: patch.read_text(encoding="utf-8-sig", errors="surrogateescape") for patch in patches}
-    affected = {Path(name) for text in texts.values() for name in FILE_HEADER.findall(text)}
+    affected = affected_files(patches)
     mirror({name: pristine[name] for name in affected if name in pristine}, scratch)
-    for patch, text in texts.items():
+    for patch in patches:
         done = subprocess.run(
             [require("patch", "patch"), "-p1", "--batch", "--forward", "--fuzz=0", "--no-backup-if-mismatch"],
             cwd=scratch,
-            input=text,
+            input=_read(patch),
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             encoding="utf-8",
@@ -39,3 +42,7 @@ def apply_patches(pristine: Listing, patches: Sequence[Path], scratch: Path) -> 
                 f"use an unpatched llama.cpp {read_pin().commit}, or update the patch."
             )
     return {name: path for name, path in pristine.items() if name not in affected} | list_files(scratch)
+
+
+def _read(patch: Path) -> str:
+    return patch.read_text(encoding="utf-8-sig", errors="surrogateescape")
