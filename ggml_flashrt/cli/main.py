@@ -8,9 +8,10 @@ from ggml_flashrt.cli.doctor import doctor
 from ggml_flashrt.cli.entry import run
 from ggml_flashrt.cli.host import build, bundle, path, serve
 from ggml_flashrt.cli.models import quantize, synth
+from ggml_flashrt.cli.qualify import qualify
 
 
-@click.group(commands=[compare, serve, build, path, bundle, synth, quantize, doctor])
+@click.group(commands=[compare, serve, build, path, bundle, synth, quantize, doctor, qualify])
 @click.version_option(__version__)
 def cli() -> None:
     """Run NVFP4 models faster in llama.cpp, and prove that their output is still right."""

@@ -41,5 +41,7 @@ def test_a_bundle_runs_with_only_python_and_numpy(host, tiny_model, tmp_path):
     assert report["builds"] == str(root / "prebuilt")
     assert [case["equal_positions"] for case in report["cases"]] == [4] * 4
 
+    assert "green    pins" in run("python3", "qualification/run_qualification.py", "--family", "llama")
+
     environment["PYTHONPATH"] = "prebuilt/python"
     assert " passed" in run("python3", "-m", "pytest", "-n", "1", "tests/windows/test_kit.py")

@@ -1,0 +1,31 @@
+format: ggml-flashrt/binding
+version: 1
+preset: granitemoe-tiny
+
+segments:
+  attention input: [qkv, b_qkv, p_qkv]
+  RoPE and KV store: [qkrope, b_qkrope, p_qkrope]
+  attention: [attndec, b_attn, p_attn]
+  attention output: [oproj, b_oproj, p_oproj]
+  attention output of the last layer: [matvec, b_matmul, p_matmul]
+  router: [router, b_router, p_router]
+  experts: [moeffn, b_moeffn, p_moeffn]
+
+stock:
+  embedding:
+    reason: a lookup of one row for each token
+    nodes: {GET_ROWS node_0: 1, SCALE embd: 1}
+  one-token attention:
+    reason: the exact level needs stock's order of summation
+    nodes: {FLASH_ATTN_EXT *: 3}
+    graphs: [decode]
+  output rows:
+    reason: the last layer picks the rows that want logits between its projection and its residual
+    nodes: {GET_ROWS node_*: 2, SCALE node_*: 1, ADD ffn_inp-2: 1}
+  LM head:
+    reason: it is tied to the embedding, which is not NVFP4
+    nodes: {RMS_NORM norm: 1, MUL result_norm: 1, MUL_MAT node_*: 1, SCALE result_output: 1}
+
+e2e:
+  protocol: llama-server
+  flags: -ngl 99 -fa on -c 2048 -b 2048 -ub 512 -np 1 -t 1

@@ -1,0 +1,1 @@
+"""The release gates: manifest, pins and end-to-end golden."""

@@ -1,0 +1,49 @@
+"""A binding says, for one model family, what covers each part of the hot path, and how to ask its server."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated
+
+from ggml_flashrt.errors import UserError
+from ggml_flashrt.gates.documents import read_document
+from ggml_flashrt.gates.protocols import PROTOCOLS
+from ggml_flashrt.models.presets import PRESETS
+
+# The last is one token again, with the approximate structures on.
+GRAPHS = ("decode", "batch", "prefill", "approximate")
+
+
+@dataclass(frozen=True)
+class StockPart:
+    reason: str
+    nodes: dict[str, int]  # from a glob over "OP name" to the number of such nodes in the preset's graph
+    graphs: list[Annotated[str, GRAPHS]] = field(default_factory=lambda: list(GRAPHS))
+
+
+@dataclass(frozen=True)
+class Serving:
+    protocol: Annotated[str, tuple(PROTOCOLS)]
+    flags: str
+
+
+@dataclass(frozen=True)
+class Binding:
+    preset: Annotated[str, tuple(PRESETS)]
+    segments: dict[str, list[str]]  # from a part of the hot path to its catalog structures
+    stock: dict[str, StockPart]
+    e2e: Serving
+
+
+def read_bindings(folder: Path, families: tuple[str, ...]) -> dict[str, Binding]:
+    """The bindings of `families`, or all those in `folder`. A binding's file is named for its family."""
+    paths = {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+    if not paths:
+        raise UserError(f"{folder} holds no FAMILY.yaml; give --bindings a folder of bindings.")
+    for family in families:
+        if family not in paths:
+            raise UserError(f"{folder} has no {family}.yaml; write that binding, or use one of {', '.join(paths)}.")
+    bindings = {family: read_document(paths[family], "binding", Binding) for family in families or paths}
+    for family, binding in bindings.items():
+        if PRESETS[binding.preset].family != family:
+            raise UserError(f"{paths[family]}: the preset {binding.preset} is no {family} model; name one that is.")
+    return bindings

@@ -1,0 +1,54 @@
+"""The manifest gate: a binding accounts for every node of its family's real graphs, and for nothing else."""
+
+import os
+from collections.abc import Iterator, Mapping
+from fnmatch import fnmatchcase
+from pathlib import Path
+from unittest.mock import patch
+
+from ggml_flashrt.checks.preset_model import preset_model
+from ggml_flashrt.checks.rig import Rig
+from ggml_flashrt.doctor.coverage import match_model
+from ggml_flashrt.gates.bindings import GRAPHS, Binding
+from ggml_flashrt.gates.catalog import opt_in_switches
+from ggml_flashrt.host.binding import load_binding
+from ggml_flashrt.host.graph import H100, Matching
+
+
+def check_manifest(rig: Rig, binding: Binding) -> Iterator[str]:
+    model = preset_model(binding.preset)
+    matchings = [*_match(rig, model, {}), _match(rig, model, opt_in_switches(rig.windows))[0]]
+    known = {window.name for window in rig.windows}
+    matched = {match.window for matching in matchings for match in matching.matches}
+    for segment, structures in binding.segments.items():
+        for structure in structures:
+            if structure not in known:
+                yield f"{segment}: {structure} is not in the catalog"
+            elif structure not in matched:
+                yield f"{segment}: {structure} never fires"
+    for graph, matching in zip(GRAPHS, matchings, strict=True):
+        yield from (f"{graph} graph: {problem}" for problem in _check_graph(binding, graph, matching))
+
+
+def _match(rig: Rig, model: Path, switches: Mapping[str, str]) -> list[Matching]:
+    """One token, a batch and a prefill. The matchers read their switches from this process's environment."""
+    load_binding(rig.builds, rig.builds.flashrt)  # first, as it sets a variable that must stay
+    with patch.dict(os.environ, rig.environment(rig.builds.flashrt, switches), clear=True):
+        return list(match_model(rig.builds, model, H100).values())
+
+
+def _check_graph(binding: Binding, graph: str, matching: Matching) -> Iterator[str]:
+    bound = {structure for structures in binding.segments.values() for structure in structures}
+    for structure in matching.counts():
+        if structure not in bound:
+            yield f"the nodes that {structure} takes are unmapped, as no segment names it"
+    left = [f"{node.op} {node.name}" for node in matching.left_to_stock()]
+    for name, part in binding.stock.items():
+        for pattern, count in part.nodes.items() if graph in part.graphs else ():
+            claimed = [node for node in left if fnmatchcase(node, pattern)][:count]
+            if len(claimed) != count:
+                yield f"{name}: stock runs {len(claimed)} of `{pattern}`, not {count}"
+            for node in claimed:
+                left.remove(node)
+    if left:
+        yield f"unmapped nodes: {len(left)}, starting with {', '.join(left[:3])}"
