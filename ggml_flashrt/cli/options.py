@@ -77,10 +77,15 @@ class CheckOptions:
         return rig
 
 
+json_option = click.option(
+    "--json", type=PATH, callback=output_file, metavar="FILE", help="Also write the results as JSON."
+)
+
+
 def check_options(command: Callback) -> Callback:
     """Add the options that every check has. The command gets them as `options`."""
 
-    @click.option("--json", type=PATH, callback=output_file, metavar="FILE", help="Also write the results as JSON.")
+    @json_option
     @click.option(
         "--set",
         "settings",

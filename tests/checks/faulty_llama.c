@@ -1,7 +1,7 @@
 // Stands in front of libllama.so and imitates an overlay with faults, which the environment chooses.
 //
 //   PLANT_STATS   lines to print when a context is freed
-//   PLANT_FAULT   bit, nan or crash: what happens in a context's sixth batch with logits
+//   PLANT_FAULT   bit, nan or crash: what happens in a context's sixth batch with logits; skew: in every batch
 //   PLANT_CURE    the switch that prevents the fault
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -21,6 +21,9 @@ static int planted(const char * fault) {
 float * llama_get_logits(void * context) {
     float * (*real)(void *) = dlsym(RTLD_NEXT, "llama_get_logits");
     float * logits = real(context);
+    if (planted("skew")) {
+        logits[1000] += 10;
+    }
     if (batches++ == 5) {
         if (planted("bit")) {
             ((unsigned char *)&logits[1000])[0] ^= 1;

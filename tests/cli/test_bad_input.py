@@ -29,6 +29,11 @@ BUILDS = pytest.mark.skipif(layout.PREBUILT.exists(), reason="a bundle does not 
         ("logit_identity.py -m good.gguf --positions 0", "range"),
         ("batched_bench.py -m good.gguf -c 4096", "use -c 128000"),
         ("batched_bench.py -m good.gguf --plot plot.txt", ".png"),
+        ("served_bench.py -m good.gguf", "cannot hold 100,000 + 128"),
+        ("served_bench.py -m good.gguf --clients 0", "range"),
+        ("quality.py logits -m good.gguf --reference good.gguf", "NVFP4 tensors"),
+        ("quality.py logits -m good.gguf --reference good.gguf --contexts 64", "fewer --positions"),
+        ("quality.py arrays good.gguf good.gguf good.gguf", "numpy.save"),
     ],
 )
 def test_one_line_and_no_work(run, tiny_model, tmp_path, empty_cache, monkeypatch, line, cause):
