@@ -17,14 +17,18 @@ def floor_speed(model: Model, point: Point, bandwidth: float) -> float:
     return point.tokens * bandwidth / step_bytes
 
 
-def _weight_bytes(model: Model, tokens: int) -> float:
+def touched_share(model: Model, experts: int, tokens: int) -> float:
+    """With uniform routing, the share of a layer's experts that at least one token chooses."""
     used = integer(model.metadata, f"{model.architecture}.expert_used_count", 0)
+    return 1 - (1 - used / experts) ** tokens
+
+
+def _weight_bytes(model: Model, tokens: int) -> float:
     has_head = any(tensor.name == HEAD for tensor in model.tensors)
     total = 0.0
     for tensor in model.tensors:
         if tensor.name.endswith("_exps.weight"):
-            # With uniform routing, this share of the experts is chosen by at least one token.
-            total += tensor.nbytes * (1 - (1 - used / tensor.matrices) ** tokens)
+            total += tensor.nbytes * touched_share(model, tensor.matrices, tokens)
         elif not (tensor.name == EMBEDDING and has_head):
             total += tensor.nbytes
     return total

@@ -19,12 +19,13 @@ DISABLE_ALL = "GGML_CUDA_FLASHRT_DISABLE"
 # The overlay's switches, and the variables that stand in for the flags of the host's programs.
 VOIDING_PREFIXES = ("FRT_", "GGML_FLASHRT_", "GGML_CUDA_FLASHRT_", "LLAMA_ARG_", "TEST_ARG_")
 HOST_PREFIXES = ("GGML_", "LLAMA_", "CUDA_VISIBLE_DEVICES")
+SECRETS = ("LLAMA_API_KEY",)  # a check would print and record it, and its own servers would ask for it
 LOCATIONS = (CACHE_VARIABLE, PREBUILT_VARIABLE)
 
 
 def ignored_variables() -> list[str]:
     """The variables in the user's environment that a check does not pass on."""
-    return sorted(name for name in os.environ if name.startswith(VOIDING_PREFIXES) and name not in LOCATIONS)
+    return sorted(name for name in os.environ if name.startswith(VOIDING_PREFIXES + SECRETS) and name not in LOCATIONS)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from pathlib import Path
 import click
 
 from ggml_flashrt.bench.plot import PLOT_SUFFIXES, draw_plot
+from ggml_flashrt.bench.routing import count_experts, format_experts
 from ggml_flashrt.bench.runner import measure, peak_bandwidth
 from ggml_flashrt.bench.sweeps import batched_sweep, depth_sweep, prefill_sweep
 from ggml_flashrt.bench.tables import format_tables
@@ -85,9 +86,19 @@ def batched_bench(
     rows = [row for sweep in sweeps for row in measure(rig, model, sweep, bytes_a_second)]
     title = f"{path.name} on {device.name}"
     click.echo(f"{title}\n\n{format_tables(rows, bytes_a_second)}")
+    touched = count_experts(rig.builds, model, sequences) if "batched" in names else []
+    if touched:
+        click.echo(f"\n{format_experts(touched)}")
     commands = [[sweep.program, *sweep.arguments] for sweep in sweeps]
     write_report(
-        options.json, "throughput", rig, model=str(path), commands=commands, bandwidth=bytes_a_second, rows=rows
+        options.json,
+        "throughput",
+        rig,
+        model=str(path),
+        commands=commands,
+        bandwidth=bytes_a_second,
+        rows=rows,
+        experts=touched,
     )
     if plot:
         draw_plot(rows, title, plot)

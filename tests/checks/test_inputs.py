@@ -3,9 +3,11 @@
 import pytest
 
 from ggml_flashrt.checks.identity.expected import expected_windows
+from ggml_flashrt.checks.rig import Rig
 from ggml_flashrt.checks.stats import fire_counts
 from ggml_flashrt.checks.text import read_text_file
 from ggml_flashrt.errors import UserError
+from ggml_flashrt.host.builds import Builds
 from ggml_flashrt.models.inspect import check_model
 
 TEXT = "Größe\nzwei\n"
@@ -53,3 +55,9 @@ def test_expected_windows_follow_the_tensors(tiny_model, family, windows):
 
 def test_a_stage_is_not_expected_without_its_window(tiny_model):
     assert expected_windows(check_model(tiny_model("granitemoe")), ["qkv", "router"]) == ["oproj", "moeffn"]
+
+
+def test_an_api_key_is_neither_recorded_nor_passed_on(tmp_path, monkeypatch):
+    monkeypatch.setenv("LLAMA_API_KEY", "a secret")
+    rig = Rig(Builds(tmp_path))
+    assert "LLAMA_API_KEY" not in rig.variables() | rig.environment(tmp_path, {})
