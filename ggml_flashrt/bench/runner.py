@@ -16,7 +16,7 @@ from ggml_flashrt.errors import UserError
 from ggml_flashrt.host.driver import installed_gpus
 from ggml_flashrt.models.inspect import Model
 
-# llama-batched-bench prints through a thread that it does not wait for, so on a busy machine it can lose its last line.
+# llama-batched-bench prints through a thread that it does not wait for, so a busy machine can lose its last lines.
 ATTEMPTS = 3
 
 
@@ -71,8 +71,8 @@ def _run_leg(rig: Rig, build: Path, model: Model, sweep: Sweep) -> list[tuple[Po
         records = [json.loads(line) for line in lines]
         if done.returncode != 0:
             break
-        if len(records) == sweep.records:
-            return [measurement for record in records for measurement in sweep.read(record)]
+        if len(records) >= sweep.records:
+            return [measurement for record in records[: sweep.records] for measurement in sweep.read(record)]
     problem = f"gave {len(records)} of {sweep.records} results: {describe_exit(done.returncode, done.stderr)}"
     if build == rig.builds.stock:
         raise UserError(f"stock's {sweep.program} {problem}; use smaller sizes or another model.")
