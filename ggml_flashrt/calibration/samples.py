@@ -1,0 +1,86 @@
+"""Calibration data: reading documents, and choosing samples from them."""
+
+import json
+import operator
+from collections.abc import Iterable, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import TypeVar
+
+from ggml_flashrt.checks.text import read_text_file
+from ggml_flashrt.errors import UserError
+
+Sample = str | Sequence[int]  # text, or token ids
+Item = TypeVar("Item")
+
+JSON_LINES_SUFFIXES = (".jsonl", ".ndjson")
+PIECE_CHARACTERS_A_TOKEN = 4  # pieces are cut by characters, so that a cache hit needs no tokenizer
+
+
+def read_documents(path: Path) -> list[str]:
+    """A text file is one document. JSON Lines has one a line."""
+    text = read_text_file(path)
+    if path.suffix.lower() not in JSON_LINES_SUFFIXES:
+        return [text]
+    lines = enumerate(text.split("\n"), 1)  # splitlines would also cut at U+2028 inside a string
+    documents = [_document(line, f"line {number} of {path}") for number, line in lines if line.strip()]
+    if not any(document.strip() for document in documents):
+        raise UserError(f"every document in {path} is empty; give a file with some text.")
+    return documents
+
+
+def _document(line: str, place: str) -> str:
+    fix = 'write one string or one {"text": "..."} a line.'
+    try:
+        record = json.loads(line)
+    except json.JSONDecodeError as error:
+        raise UserError(f"{place} is not JSON ({error.msg}); {fix}") from error
+    text = record.get("text") if isinstance(record, dict) else record
+    if not isinstance(text, str):
+        raise UserError(f"{place} has no text; {fix}")
+    return text
+
+
+def stratified_samples(documents: Iterable[str], count: int, sequence_length: int) -> list[str]:
+    """`count` pieces, evenly spaced in evenly spread documents; fewer only if the documents have no more."""
+    size = sequence_length * PIECE_CHARACTERS_A_TOKEN
+    cut = [pieces for document in documents if (pieces := _pieces(document, size))]
+    strata = min(len(cut), max(count // 2, 3), count)
+    while strata < len(cut) and sum(map(len, _spread(cut, strata))) < count:
+        strata += 1  # short documents cannot fill their shares
+    chosen = _spread(cut, strata)
+    turns = (index for turn in range(count) for index, pieces in enumerate(chosen) if turn < len(pieces))
+    taken = list(islice(turns, count))
+    return [piece for index, pieces in enumerate(chosen) for piece in _spread(pieces, taken.count(index))]
+
+
+def _pieces(document: str, size: int) -> list[str]:
+    return [piece for start in range(0, len(document), size) if (piece := document[start : start + size]).strip()]
+
+
+def _spread(items: Sequence[Item], count: int) -> list[Item]:
+    """The middle item of each of `count` equal parts."""
+    return [items[(2 * part + 1) * len(items) // (2 * count)] for part in range(count)]
+
+
+def take_samples(samples: Iterable[Sample], limit: int) -> list[Sample]:
+    """The first `limit` samples, checked. A string is one sample."""
+    source = [samples] if isinstance(samples, str) else samples
+    taken = [_checked(sample, number) for number, sample in enumerate(islice(source, limit), 1)]
+    if not taken:
+        raise UserError("there are no samples; give at least one text or list of token ids.")
+    return taken
+
+
+def _checked(sample: Sample, number: int) -> Sample:
+    if isinstance(sample, str):
+        # JSON can hold half of a surrogate pair, which UTF-8 cannot.
+        sample = sample.encode(errors="replace").decode() if sample.strip() else ""
+    else:
+        try:
+            sample = [operator.index(token) for token in sample]
+        except TypeError as error:
+            raise UserError(f"sample {number} is neither text nor whole token ids; give one of those.") from error
+    if not sample:
+        raise UserError(f"sample {number} is empty; leave it out.")
+    return sample

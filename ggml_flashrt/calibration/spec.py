@@ -1,0 +1,44 @@
+"""What a calibration says about each tensor, as data and as tables."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import astuple, dataclass
+
+import numpy as np
+from tabulate import tabulate
+
+from ggml_flashrt.calibration.scales import Calibration, reduce_maxima
+
+FP8_TYPE = "F8_E4M3"
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    type: str
+    scale: float
+    method: str  # single_frame or percentile
+    samples: int
+    percentile: float | None
+
+
+def precision_spec(calibration: Calibration) -> dict[str, TensorSpec]:
+    """Each weight under its name, and its input under `NAME:input`. A weight is measured once, on no sample."""
+    key = calibration.key
+    method = "single_frame" if key.percentile is None else "percentile"
+    spec = {}
+    for name, scale in calibration.activation_scales.items():
+        spec[name] = TensorSpec(FP8_TYPE, calibration.weight_scales[name], "single_frame", 0, None)
+        spec[f"{name}:input"] = TensorSpec(FP8_TYPE, scale, method, key.samples, key.percentile)
+    return spec
+
+
+def format_spec(spec: Mapping[str, TensorSpec]) -> str:
+    rows = [(name, *astuple(tensor)) for name, tensor in spec.items()]
+    return tabulate(rows, ("tensor", "type", "scale", "method", "samples", "percentile"), "pipe")
+
+
+def format_spread(maxima: Mapping[str, Sequence[float]], percentile: float) -> str:
+    rows = [
+        (name, min(values), np.median(values), max(values), reduce_maxima(values, percentile))
+        for name, values in maxima.items()
+    ]
+    return tabulate(rows, ("input of", "least amax", "median", "largest", "chosen"), "pipe", floatfmt=".4g")
