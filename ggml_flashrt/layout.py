@@ -3,8 +3,11 @@
 from pathlib import Path
 
 PACKAGE = Path(__file__).resolve().parent
-PROJECT = PACKAGE.parent
-CSRC = PACKAGE / "csrc"
+# A wheel carries the checkout's other files in this folder; pyproject.toml lists them.
+PACKAGED_PROJECT = PACKAGE / "project"
+INSTALLED = PACKAGED_PROJECT.is_dir()
+PROJECT = PACKAGED_PROJECT if INSTALLED else PACKAGE.parent
+CSRC = PROJECT / "ggml_flashrt" / "csrc"
 CMAKE_LISTS = PROJECT / "CMakeLists.txt"
 HOST = PROJECT / "hosts" / "llama.cpp"
 PIN = HOST / "PIN"

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import click
 
+from ggml_flashrt import layout
 from ggml_flashrt.cli.options import NO_GPU, PATH, build_options, output_file
 from ggml_flashrt.console import notice
 from ggml_flashrt.errors import UserError
@@ -45,6 +46,8 @@ def path(request: BuildRequest, stock: bool) -> None:
 @build_options
 def bundle(request: BuildRequest, out: Path) -> None:
     """Pack both builds and the harness in a .tar.xz, for a machine with no network."""
+    if layout.INSTALLED:
+        raise UserError("a bundle holds the harness and tests, which a wheel lacks; use ./run bundle in a checkout.")
     builds = ensure_builds(request)
     if not builds.has_cuda:
         notice("This bundle has CPU builds, in which no window can run. For a GPU machine, give --arch.")

@@ -25,7 +25,8 @@ from ggml_flashrt.models.inspect import check_model
 
 BINDINGS = layout.PROJECT / "bindings"
 PINS = layout.PROJECT / "qualification" / "pins.yaml"
-GOLDENS = layout.PROJECT / "qualification" / "goldens"
+# Goldens are the user's own, so an installed copy keeps them under the working directory.
+GOLDENS = (Path() if layout.INSTALLED else layout.PROJECT) / "qualification" / "goldens"
 URL = Matching("URL", r"https?://[\w.:\[\]-]+(/[\w./-]*)?", "http://127.0.0.1:8080")
 
 

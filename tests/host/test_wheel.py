@@ -1,0 +1,81 @@
+"""The wheel, unpacked away from the checkout as pip would install it."""
+
+import os
+import re
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from ggml_flashrt import __version__, layout
+from ggml_flashrt.cache import CACHE_VARIABLE
+from ggml_flashrt.cli.qualify import BINDINGS, PINS
+from ggml_flashrt.host.mirror import list_files
+
+wheels = pytest.importorskip("hatchling.builders.wheel", reason="needs the dev extra")
+pytestmark = pytest.mark.skipif(layout.PREBUILT.exists(), reason="a bundle does not build")
+
+PRINT_PATHS = """
+from ggml_flashrt import layout
+from ggml_flashrt.cli.qualify import BINDINGS, GOLDENS, PINS
+print(GOLDENS.resolve(), layout.CMAKE_LISTS, layout.CSRC, layout.PIN, layout.PATCHES, BINDINGS, PINS, sep="\\n")
+"""
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    (wheel,) = wheels.WheelBuilder(str(layout.PROJECT)).build(directory=str(folder), versions=["standard"])
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(folder / "site packages")
+    return folder / "site packages"
+
+
+@pytest.fixture
+def python(site, tmp_path):
+    """A function that runs Python on the unpacked wheel, in an empty folder."""
+    environment = os.environ | {"PYTHONPATH": str(site), CACHE_VARIABLE: str(tmp_path / "cache")}
+    return lambda *words: subprocess.run(
+        [sys.executable, *words], cwd=tmp_path, env=environment, capture_output=True, text=True
+    )
+
+
+def contents(path):
+    return {name: file.read_bytes() for name, file in list_files(path).items()} if path.is_dir() else path.read_bytes()
+
+
+def test_the_wheel_adds_one_top_level_name(site):
+    assert {path.name for path in site.iterdir()} == {"ggml_flashrt", f"ggml_flashrt-{__version__}.dist-info"}
+
+
+def test_the_wheel_has_every_module(site):
+    def modules(package):
+        return {path.relative_to(package) for path in package.rglob("*.py")}
+
+    assert modules(site / "ggml_flashrt") == modules(layout.PACKAGE)
+
+
+def test_an_installed_copy_reads_its_own_files_and_keeps_goldens_outside(site, python, tmp_path):
+    done = python("-c", PRINT_PATHS)
+    assert done.returncode == 0, done.stderr
+    goldens, *installed = map(Path, done.stdout.splitlines())
+    assert goldens == tmp_path / "qualification" / "goldens"
+    originals = (layout.CMAKE_LISTS, layout.CSRC, layout.PIN, layout.PATCHES, BINDINGS, PINS)
+    for copy, original in zip(installed, originals, strict=True):
+        assert copy.is_relative_to(site)
+        assert contents(copy) == contents(original)
+
+
+def test_the_installed_cmake_lists_finds_the_probe(site):
+    project = site / layout.PACKAGED_PROJECT.relative_to(layout.PROJECT)
+    (probe,) = re.findall(r"add_subdirectory\(([\w/]+) probe\)", (project / "CMakeLists.txt").read_text())
+    assert (project / probe / "CMakeLists.txt").is_file()
+
+
+def test_an_installed_copy_refuses_to_bundle(python, tmp_path):
+    done = python("-m", "ggml_flashrt", "bundle", "out.tar.xz")
+    assert done.returncode == 2
+    assert "in a checkout" in done.stderr
+    assert not list(tmp_path.iterdir())
