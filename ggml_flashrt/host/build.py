@@ -24,8 +24,9 @@ from ggml_flashrt.host.driver import installed_gpus
 from ggml_flashrt.host.mirror import fingerprint, list_files, mirror
 from ggml_flashrt.host.patches import apply_patches, host_patches
 from ggml_flashrt.host.pin import read_pin
+from ggml_flashrt.host.provenance import Origin, overlay_sha256, write_origin
 from ggml_flashrt.host.source import sdist_dir
-from ggml_flashrt.host.toolkit import find_toolkit
+from ggml_flashrt.host.toolkit import find_toolkit, toolkit_version
 
 PREBUILT_VARIABLE = "GGML_FLASHRT_BUILD"
 HOOKED_OBJECT = "host/ggml/src/ggml-cuda/CMakeFiles/ggml-cuda.dir/ggml-cuda.cu.o"
@@ -55,7 +56,9 @@ def ensure_builds(request: BuildRequest | None = None) -> Builds:
     folder = prebuilt_folder()
     if folder is None:
         with _open_entry(request) as entry:
-            return entry.build_both()
+            builds = entry.build_both()
+        # After an edit during the build, the binaries may match neither the old sources nor the new.
+        return ensure_builds(request) if entry.was_edited() else builds
     if request != BuildRequest():
         raise UserError(
             f"--cpu, --arch and --source cannot change the prebuilt builds in {folder}; "
@@ -90,29 +93,36 @@ def _open_entry(request: BuildRequest) -> Iterator["_Entry"]:
     target = "sm" + "_".join(archs) if archs else "cpu"
     root = cache_dir() / "builds" / f"{commit}-{target}-{_digest(origin, toolkit)[:8]}"
     with locked(root), tempfile.TemporaryDirectory() as scratch:
-        options = host_options(root / "source", commit, archs, toolkit)
-        yield _Entry(root, origin, CMakeTree(root, toolkit), options, Path(scratch))
+        yield _Entry(root, origin, commit, archs, toolkit, Path(scratch))
 
 
 class _Entry:
-    def __init__(self, root: Path, origin: Path, tree: CMakeTree, options: Mapping[str, str], scratch: Path) -> None:
+    def __init__(
+        self, root: Path, host: Path, commit: str, archs: Sequence[str], toolkit: Path | None, scratch: Path
+    ) -> None:
         self._root = root
-        self._options = options
-        self._tree = tree
-        self._pristine = list_files(origin)
+        self._options = host_options(root / "source", commit, archs, toolkit)
+        self._tree = CMakeTree(root, toolkit)
+        self._pristine = list_files(host)
         # Applied first, so that a bad patch is reported before the long stock build.
         patches = host_patches()
         self._patched = apply_patches(self._pristine, patches, scratch)
         self._pristine_state = fingerprint(self._pristine)
         self._patched_state = _digest(self._pristine_state, [patch.read_bytes() for patch in patches])
         self._cmake_lists = layout.CMAKE_LISTS.read_bytes()
+        self._origin = Origin(commit, toolkit_version(toolkit) if toolkit else None, overlay_sha256(patches))
 
     def build_both(self) -> Builds:
         builds = Builds(self._root)
         self._step("stock", _digest(self._pristine_state, self._options, self._cmake_lists), self._build_stock)
         self.build_patched([*PROGRAMS, "flashrt-probe"])
+        write_origin(self._tree.work / "bin", self._origin)
         mirror(list_files(self._tree.work / "bin"), builds.flashrt)
         return builds
+
+    def was_edited(self) -> bool:
+        """Whether the overlay or the patches have changed since the entry was opened."""
+        return overlay_sha256(host_patches()) != self._origin.overlay_sha256
 
     def build_patched(self, targets: Sequence[str]) -> None:
         self._step("source", self._patched_state, lambda: mirror(self._patched, self._root / "source"))

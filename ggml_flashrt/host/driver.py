@@ -10,6 +10,7 @@ MEMORY_BUS_BITS = 37
 CAPABILITY_MAJOR = 75
 CAPABILITY_MINOR = 76
 MOST_SHARED_BYTES = 97
+NVML_VERSION_BYTES = 80
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,20 @@ def installed_gpus(library: str = "libcuda.so.1") -> list[Gpu]:
     if driver.cuInit(0) != 0 or driver.cuDeviceGetCount(ctypes.byref(count)) != 0:
         return []
     return [_describe(driver, ordinal) for ordinal in range(count.value)]
+
+
+def driver_version(library: str = "libnvidia-ml.so.1") -> str | None:
+    """The driver's release, such as 580.65.06, if its management library tells it."""
+    try:
+        nvml = ctypes.CDLL(library)
+    except OSError:
+        return None
+    if nvml.nvmlInit_v2() != 0:
+        return None
+    version = ctypes.create_string_buffer(NVML_VERSION_BYTES)
+    status = nvml.nvmlSystemGetDriverVersion(version, NVML_VERSION_BYTES)
+    nvml.nvmlShutdown()
+    return version.value.decode() if status == 0 else None
 
 
 def _describe(driver: ctypes.CDLL, ordinal: int) -> Gpu:

@@ -43,6 +43,12 @@ def machine_toolkit() -> Path | None:
     return None
 
 
+def toolkit_version(root: Path) -> str:
+    """The release of a toolkit, such as 13.0."""
+    (number,) = re.findall(r"^#define CUDA_VERSION (\d+)", (root / "include/cuda.h").read_text("utf-8"), re.MULTILINE)
+    return f"{int(number) // 1000}.{int(number) % 1000 // 10}"
+
+
 def wheel_folder() -> Path:
     return cache_dir() / f"cuda-{WHEEL_VERSION}"
 

@@ -9,6 +9,9 @@ from ggml_flashrt import layout
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.host.build import PREBUILT_VARIABLE, BuildRequest, ensure_builds
 from ggml_flashrt.host.builds import PROGRAMS
+from ggml_flashrt.host.cmake_tree import CMakeTree
+from ggml_flashrt.host.patches import host_patches
+from ggml_flashrt.host.provenance import ORIGIN_FILE, Provenance, overlay_sha256, provenance
 
 pytest.importorskip("cmake", reason="a bundle does not build")
 
@@ -80,7 +83,8 @@ def test_an_overlay_edit_rebuilds_only_the_overlay(toy, capfd):
     assert capfd.readouterr().err == ""
     (layout.CSRC / "probe.c").write_text("int version = 2;\n")
     ensure_builds(toy)
-    assert [name for name, time in times(builds.flashrt).items() if time != before[name]] == [builds.probe.name]
+    changed = {name for name, time in times(builds.flashrt).items() if time != before[name]}
+    assert changed == {builds.probe.name, ORIGIN_FILE}
 
 
 def test_patches_apply_in_order_and_come_off_again(toy):
@@ -134,3 +138,39 @@ def test_prebuilt_builds_are_used_after_a_move(toy, tmp_path, monkeypatch):
     monkeypatch.setenv(PREBUILT_VARIABLE, str(moved / "flashrt"))
     with pytest.raises(UserError, match="holds stock/ and flashrt/"):
         ensure_builds()
+
+
+def test_the_hash_is_that_of_what_was_built(toy, monkeypatch):
+    hashes = [provenance(ensure_builds(toy)).overlay_sha256]
+    (layout.CSRC / "probe.c").write_text("int version = 2;\n")
+    hashes.append(provenance(ensure_builds(toy)).overlay_sha256)
+    write_patch("02.patch", "patched", "twice")
+    builds = ensure_builds(toy)
+    hashes.append(provenance(builds).overlay_sha256)
+    assert len(set(hashes)) == 3
+
+    write_patch("02.patch", "patched", "twice", encoding="utf-8-sig", newline="\r\n")
+    (layout.CSRC / "probe.c~").write_text("an editor's backup")
+    assert overlay_sha256(host_patches()) == hashes[-1]
+
+    (layout.CSRC / "probe.c").write_text("int version = 3;\n")
+    monkeypatch.setenv(PREBUILT_VARIABLE, str(builds.root))
+    assert provenance(ensure_builds()) == Provenance("custom", None, hashes[-1])
+    (builds.flashrt / ORIGIN_FILE).write_text('{"version": 1, "host"')
+    with pytest.raises(UserError, match="is damaged"):
+        provenance(builds)
+    (builds.flashrt / ORIGIN_FILE).unlink()
+    assert provenance(builds) == Provenance()
+
+
+def test_an_edit_during_the_build_is_built_too(toy, monkeypatch):
+    build = CMakeTree.build
+
+    def build_then_edit(tree, targets):
+        build(tree, targets)
+        write_patch("02.patch", "patched", "twice")
+
+    monkeypatch.setattr(CMakeTree, "build", build_then_edit)
+    builds = ensure_builds(toy)
+    assert words(builds) == ["stock", "twice"]
+    assert provenance(builds).overlay_sha256 == overlay_sha256(host_patches())

@@ -10,16 +10,20 @@ import pytest
 
 from ggml_flashrt import layout
 from ggml_flashrt.host.bundle import TOP_FOLDER, write_bundle
+from ggml_flashrt.host.provenance import provenance
 
 pytestmark = pytest.mark.skipif(layout.PREBUILT.exists(), reason="this is already a bundle")
 
 
 def test_a_bundle_runs_with_only_python_and_numpy(host, tiny_model, tmp_path):
+    built_from = provenance(host).overlay_sha256
+    assert built_from
     write_bundle(host, tmp_path / "bundle.tar.xz")
     elsewhere = tmp_path / "another machine"
     elsewhere.mkdir()
     subprocess.run(["tar", "xf", tmp_path / "bundle.tar.xz"], cwd=elsewhere, check=True)
     root = elsewhere / TOP_FOLDER
+    (root / "ggml_flashrt/csrc/core/check.h").write_text("// not what the binaries were built from")
 
     bare = tmp_path / "bare"
     venv.create(bare, symlinks=True)
@@ -38,7 +42,7 @@ def test_a_bundle_runs_with_only_python_and_numpy(host, tiny_model, tmp_path):
     assert run("./ggml-flashrt", "path", "--stock") == f"{root}/prebuilt/stock\n"
     run("python3", "harness/logit_identity.py", "-m", tiny_model("llama"), "--quick", "--positions", "4", "--json", "r")
     report = json.loads((root / "r").read_text())
-    assert report["builds"] == str(root / "prebuilt")
+    assert report["overlay_sha256"] == built_from
     assert [case["equal_positions"] for case in report["cases"]] == [4] * 4
 
     assert "green    pins" in run("python3", "qualification/run_qualification.py", "--family", "llama")

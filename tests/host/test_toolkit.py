@@ -3,14 +3,19 @@ import ctypes
 import pytest
 
 from ggml_flashrt.host import toolkit
-from ggml_flashrt.host.driver import Gpu, installed_gpus
+from ggml_flashrt.host.driver import Gpu, driver_version, installed_gpus
 
 HEADER = """
+#define CUDA_VERSION 12080
 #define cuMemAlloc cuMemAlloc_v2
 CUresult CUDAAPI cuInit(unsigned int Flags);
 CUresult CUDAAPI cuMemAlloc(CUdeviceptr *dptr, size_t bytesize);
 """
 H100_DRIVER = """
+#include <string.h>
+int nvmlInit_v2(void) { return 0; }
+int nvmlShutdown(void) { return 0; }
+int nvmlSystemGetDriverVersion(char * version, unsigned size) { strncpy(version, "580.1.02", size); return 0; }
 int cuInit(unsigned flags) { return 0; }
 int cuDeviceGetCount(int * count) { *count = 1; return 0; }
 int cuDeviceGet(int * device, int ordinal) { *device = ordinal; return 0; }
@@ -37,6 +42,7 @@ def test_completed_wheels_are_a_toolkit(wheels, monkeypatch):
     toolkit.complete_wheels(wheels)
     monkeypatch.setenv("CUDA_HOME", str(wheels))
     assert toolkit.find_toolkit() == wheels
+    assert toolkit.toolkit_version(wheels) == "12.8"
 
 
 def test_a_toolkit_without_cublas_is_incomplete(wheels):
@@ -52,8 +58,10 @@ def test_the_stub_has_renamed_calls_and_no_gpu(wheels):
     assert installed_gpus(stub) == []
 
 
-def test_the_driver_gives_architecture_and_bandwidth(tmp_path, compile_library):
+def test_the_driver_gives_architecture_bandwidth_and_version(tmp_path, compile_library):
     (tmp_path / "driver.c").write_text(H100_DRIVER)
     driver = compile_library(tmp_path / "driver.c", tmp_path / "driver.so")
     assert installed_gpus(str(driver)) == [Gpu("90", pytest.approx(3.35e12, rel=0.001), 132, 227 << 10)]
     assert installed_gpus(str(tmp_path / "absent.so")) == []
+    assert driver_version(str(driver)) == "580.1.02"
+    assert driver_version(str(tmp_path / "absent.so")) is None

@@ -1,0 +1,25 @@
+import json
+from pathlib import Path
+
+from ggml_flashrt.checks.report import write_report
+from ggml_flashrt.checks.rig import Rig
+from ggml_flashrt.host.pin import read_pin
+
+
+def test_a_result_names_its_origin_and_no_path(host, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = Path("private folder/a model.gguf")
+    model.parent.mkdir()
+    model.touch()
+    message = "3/4 of " + "x" * 5000
+    rig = Rig(host, {"LLAMA_CACHE": str(tmp_path)})
+    write_report(
+        Path("r.json"), "test", rig, model=str(model), runs=[{"flags": ("-md", str(model.resolve()), message)}]
+    )
+    text = Path("r.json").read_text()
+    report = json.loads(text)
+    assert (report["model"], report["runs"]) == (model.name, [{"flags": ["-md", model.name, message]}])
+    assert str(tmp_path) not in text
+    assert str(host.root) not in text
+    assert (report["host"], len(report["overlay_sha256"])) == (read_pin().commit, 64)
+    assert (report["cuda"] is not None, report["driver"] is not None) == (host.has_cuda, bool(report["gpus"]))
