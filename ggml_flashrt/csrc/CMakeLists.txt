@@ -1,12 +1,15 @@
 # The overlay, libggml-flashrt. A patched host adds this folder when GGML_CUDA_FLASHRT names it.
+if(NOT BUILD_SHARED_LIBS)
+    message(FATAL_ERROR "The FlashRT overlay is a shared library; configure with -DBUILD_SHARED_LIBS=ON.")
+endif()
+include(architectures.cmake)
 include(matchers.cmake)
 
 file(GLOB sources CONFIGURE_DEPENDS core/*.cpp kernels/*.cu windows/launch_*.cpp runtime/hooks.cpp runtime/audit*.cpp)
 add_library(ggml-flashrt SHARED ${sources})
 set_target_properties(ggml-flashrt PROPERTIES CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden CUDA_STANDARD 17
                                               CUDA_RUNTIME_LIBRARY Shared)
-# Warpgroup MMA exists only in Hopper's architecture-specific target.
-list(TRANSFORM CMAKE_CUDA_ARCHITECTURES REPLACE "^90(-real)?$" "90a-real" OUTPUT_VARIABLE architectures)
+flashrt_architectures(architectures "${CMAKE_CUDA_ARCHITECTURES}")
 set_target_properties(ggml-flashrt PROPERTIES CUDA_ARCHITECTURES "${architectures}")
 target_compile_definitions(ggml-flashrt PRIVATE "FLASHRT_SM90A=$<BOOL:$<FILTER:${architectures},INCLUDE,^90a>>")
 # Stock's bits need stock's approximations, and no FMA but those that the source spells out.

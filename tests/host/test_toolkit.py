@@ -1,4 +1,5 @@
 import ctypes
+from pathlib import Path
 
 import pytest
 
@@ -10,19 +11,6 @@ HEADER = """
 #define cuMemAlloc cuMemAlloc_v2
 CUresult CUDAAPI cuInit(unsigned int Flags);
 CUresult CUDAAPI cuMemAlloc(CUdeviceptr *dptr, size_t bytesize);
-"""
-H100_DRIVER = """
-#include <string.h>
-int nvmlInit_v2(void) { return 0; }
-int nvmlShutdown(void) { return 0; }
-int nvmlSystemGetDriverVersion(char * version, unsigned size) { strncpy(version, "580.1.02", size); return 0; }
-int cuInit(unsigned flags) { return 0; }
-int cuDeviceGetCount(int * count) { *count = 1; return 0; }
-int cuDeviceGet(int * device, int ordinal) { *device = ordinal; return 0; }
-int cuDeviceGetAttribute(int * value, int key, int device) {
-    *value = key == 75 ? 9 : key == 36 ? 2619000 : key == 37 ? 5120 : key == 16 ? 132 : key == 97 ? 232448 : 0;
-    return 0;
-}
 """
 
 
@@ -59,8 +47,7 @@ def test_the_stub_has_renamed_calls_and_no_gpu(wheels):
 
 
 def test_the_driver_gives_architecture_bandwidth_and_version(tmp_path, compile_library):
-    (tmp_path / "driver.c").write_text(H100_DRIVER)
-    driver = compile_library(tmp_path / "driver.c", tmp_path / "driver.so")
+    driver = compile_library(Path(__file__).with_name("h100_driver.c"), tmp_path / "driver.so")
     assert installed_gpus(str(driver)) == [Gpu("90", pytest.approx(3.35e12, rel=0.001), 132, 227 << 10)]
     assert installed_gpus(str(tmp_path / "absent.so")) == []
     assert driver_version(str(driver)) == "580.1.02"
