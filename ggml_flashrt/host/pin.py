@@ -1,9 +1,10 @@
 """The pinned host."""
 
 import tomllib
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 from ggml_flashrt import layout
+from ggml_flashrt.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -21,4 +22,12 @@ class Pin:
 
 
 def read_pin() -> Pin:
-    return Pin(**tomllib.loads(layout.PIN.read_text(encoding="utf-8-sig")))
+    try:
+        values = tomllib.loads(layout.PIN.read_text(encoding="utf-8-sig"))
+    except ValueError as error:
+        raise UserError(f"{layout.PIN} is not TOML in UTF-8 ({error}); correct it.") from error
+    keys = [field.name for field in fields(Pin)]
+    for key in (*values, *keys):
+        if key not in keys or not isinstance(values.get(key), str):
+            raise UserError(f"{layout.PIN} has a wrong or missing {key!r}; give {', '.join(keys)}, each in quotes.")
+    return Pin(**values)

@@ -5,6 +5,7 @@ import tarfile
 import tempfile
 from pathlib import Path
 
+from ggml_flashrt import layout
 from ggml_flashrt.cache import cache_dir, locked, staged_folder
 from ggml_flashrt.console import notice
 from ggml_flashrt.errors import UserError
@@ -25,6 +26,8 @@ def sdist_dir() -> Path:
             with staged_folder(folder) as staging, tarfile.open(archive) as tar:
                 tar.extraction_filter = lambda member, _path: member  # the hash vouches for the archive
                 tar.extractall(staging, (member for member in tar if ".git" not in Path(member.name).parts))
+    if not (folder / pin.stem / pin.tree).is_dir():
+        raise UserError(f"{folder} has no {pin.stem}/{pin.tree}; make {layout.PIN} describe one archive.")
     return folder / pin.stem
 
 
@@ -45,4 +48,7 @@ def _check_hash(pin: Pin, archive: Path) -> None:
     with archive.open("rb") as file:
         found = hashlib.file_digest(file, "sha256").hexdigest()
     if found != pin.sha256:
-        raise UserError(f"{archive} has SHA-256 {found}, not the pinned {pin.sha256}; delete it to fetch it again.")
+        raise UserError(
+            f"{archive} has SHA-256 {found}, not the pinned {pin.sha256}; "
+            f"delete it to fetch it again, or correct {layout.PIN}."
+        )

@@ -42,3 +42,22 @@ def test_a_failed_download_is_one_line(archive, monkeypatch):
     with pytest.raises(UserError, match=r"^cannot fetch toy-host 1\.0.*try again\.$"):
         sdist_dir()
     assert not archive.exists()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ('"abc"', "abc", "not TOML.*line 1"),
+        ('"1.0"', "1.0", "wrong or missing 'version'"),
+        ("commit", "comit", "wrong or missing 'comit'"),
+        ('tree = "tree"', "", "wrong or missing 'tree'"),
+        ('"tree"', '"vendor"', "has no toy_host-1.0/vendor"),
+        ('"1.0"', '"2.0"', "has no toy_host-2.0/tree"),  # the old hash finds the old archive's folder
+    ],
+)
+@pytest.mark.usefixtures("archive")
+def test_a_slip_in_moving_the_pin_is_named(old, new, cause):
+    sdist_dir()
+    layout.PIN.write_bytes(layout.PIN.read_bytes().replace(old.encode(), new.encode()))
+    with pytest.raises(UserError, match=cause):
+        sdist_dir()
