@@ -3,14 +3,14 @@
 import ctypes
 import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ggml_flashrt.host.binding import Model, load_model
+from ggml_flashrt.host.binding import Context, Model, load_model
 from ggml_flashrt.host.probe import Probe
 
 
@@ -43,11 +43,18 @@ class Match:
     window: str
     first: int
     last: int
-    writes: list[int]  # the addresses of its outputs
+    plan: dict[str, Any]  # a struct of windows/plans.h, with addresses for pointers
 
     @property
     def span(self) -> range:
         return range(self.first, self.last + 1)
+
+    @property
+    def writes(self) -> list[int]:
+        """The addresses of its outputs."""
+        if "matrices" in self.plan:
+            return list(filter(None, [self.plan["normed"], *(ops["out"] for ops in self.plan["heads"]["ops"])]))
+        return [self.plan.get("merge", self.plan)["out"]]
 
 
 @dataclass(frozen=True)
@@ -76,13 +83,21 @@ class Graph:
 
     def __init__(self, library: ctypes.CDLL, handle: ctypes.c_void_p) -> None:
         self._library = library
-        self._handle = handle
+        self.handle = handle
+
+    def add(self, node: ctypes.c_void_p) -> None:
+        self._library.frt_graph_record(node, True, self.handle)
+
+    def compute(self, backend: ctypes.c_void_p, nodes: range) -> None:
+        """Compute some of the nodes, one by one."""
+        if status := self._library.frt_graph_compute(self.handle, backend, nodes.start, nodes.stop):
+            raise RuntimeError(f"ggml failed with status {status}")
 
     def match(self, gpu: Gpu = H100) -> Matching:
         """Run the matchers, under this process's switches."""
         shared_bytes = ctypes.c_size_t(gpu.shared_bytes)
         report = json.loads(
-            self._library.frt_graph_match(self._handle, gpu.compute_capability, gpu.sm_count, shared_bytes)
+            self._library.frt_graph_match(self.handle, gpu.compute_capability, gpu.sm_count, shared_bytes)
         )
         return Matching(
             [Node(**node) for node in report["nodes"]],
@@ -92,15 +107,27 @@ class Graph:
 
     def spread(self) -> None:
         """Give every node memory of its own, much as the CUDA backend does for the nodes that it fuses."""
-        self._library.frt_graph_spread(self._handle)
+        self._library.frt_graph_spread(self.handle)
 
     def alias(self, node: int, onto: int, offset: int = 0) -> None:
         """Move a node's memory to `offset` bytes past another's, as an allocator might."""
-        self._library.frt_graph_alias(self._handle, node, onto, offset)
+        self._library.frt_graph_alias(self.handle, node, onto, offset)
 
     def expose(self, node: int, exposed: bool = True) -> None:
         """Give a node a reader outside the graph, or take it away."""
-        self._library.frt_graph_expose(self._handle, node, exposed)
+        self._library.frt_graph_expose(self.handle, node, exposed)
+
+
+@contextmanager
+def empty_graph(probe: Probe) -> Iterator[Graph]:
+    library = probe.library
+    library.frt_graph_new.restype = ctypes.c_void_p
+    library.frt_graph_match.restype = ctypes.c_char_p
+    handle = ctypes.c_void_p(library.frt_graph_new())
+    try:
+        yield Graph(library, handle)
+    finally:
+        library.frt_graph_free(handle)
 
 
 def load_for_recording(llama: ModuleType, path: Path) -> AbstractContextManager[Model]:
@@ -109,29 +136,34 @@ def load_for_recording(llama: ModuleType, path: Path) -> AbstractContextManager[
 
 
 @contextmanager
-def recorded_graph(probe: Probe, model: Model, tokens: int, sequences: int = 1, **settings: Any) -> Iterator[Graph]:
+def recorded_graph(
+    probe: Probe,
+    model: Model,
+    tokens: int,
+    sequences: int = 1,
+    prepare: Callable[[Context], None] | None = None,
+    **settings: Any,
+) -> Iterator[Graph]:
     """Yield the graph of one batch, whose tokens all ask for logits. It is built and allocated, but not computed.
 
-    `model` comes from `load_for_recording`, and `settings` are fields of `llama_context_params`.
+    `model` comes from `load_for_recording`, and `settings` are fields of `llama_context_params`. `prepare` gets the
+    context before the batch, as for setting adapters.
     """
     library = probe.library
-    library.frt_graph_new.restype = ctypes.c_void_p
-    library.frt_graph_match.restype = ctypes.c_char_p
-    handle = ctypes.c_void_p(library.frt_graph_new())
-    defaults = {
-        "cb_eval": ctypes.cast(library.frt_graph_record, model.llama.ggml_backend_sched_eval_callback),
-        "cb_eval_user_data": handle,
-        "abort_callback": ctypes.cast(library.frt_graph_abort, model.llama.ggml_abort_callback),
-        "n_ctx": max(tokens, 256 * sequences),
-        "n_seq_max": sequences,
-        "n_batch": max(tokens, 32),
-        "n_ubatch": max(tokens, 32),
-        "n_threads": 1,
-        "n_threads_batch": 1,
-    }
-    try:
+    with empty_graph(probe) as graph:
+        defaults = {
+            "cb_eval": ctypes.cast(library.frt_graph_record, model.llama.ggml_backend_sched_eval_callback),
+            "cb_eval_user_data": graph.handle,
+            "abort_callback": ctypes.cast(library.frt_graph_abort, model.llama.ggml_abort_callback),
+            "n_ctx": max(tokens, 256 * sequences),
+            "n_seq_max": sequences,
+            "n_batch": max(tokens, 32),
+            "n_ubatch": max(tokens, 32),
+            "n_threads": 1,
+            "n_threads_batch": 1,
+        }
         with model.context(**defaults | settings) as context:
+            if prepare:
+                prepare(context)
             context.decode([0] * tokens, sequences=[token * sequences // tokens for token in range(tokens)])
-            yield Graph(library, handle)
-    finally:
-        library.frt_graph_free(handle)
+            yield graph

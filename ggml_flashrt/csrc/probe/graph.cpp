@@ -1,9 +1,9 @@
 // Records a real, allocated llama.cpp graph through the evaluation callback, and runs the matchers on it.
 #include <map>
-#include <nlohmann/json.hpp>
 
 #include "ggml-cpp.h"
 #include "ggml-impl.h"
+#include "probe/plan_json.h"
 #include "probe/probe.h"
 #include "runtime/table.h"
 
@@ -67,6 +67,16 @@ PROBE_API void frt_graph_expose(frt_graph * graph, int node, bool exposed) {
     flags = exposed ? flags | GGML_TENSOR_FLAG_OUTPUT : flags & ~GGML_TENSOR_FLAG_OUTPUT;
 }
 
+// Computes the nodes from `first` up to, and not including, `end`.
+PROBE_API ggml_status frt_graph_compute(frt_graph * graph, ggml_backend_t backend, int first, int end) {
+    const ggml_context_ptr memory(ggml_init({ggml_graph_overhead_custom(end - first + 1, false), nullptr, true}));
+    ggml_cgraph * part = ggml_new_graph_custom(memory.get(), end - first + 1, false);
+    for (int index = first; index < end; ++index) {
+        ggml_graph_add_node(part, graph->nodes.at(index));
+    }
+    return ggml_backend_graph_compute(backend, part);
+}
+
 static bool computes(Tensor node) {
     return !is_view(node) && !ggml_is_empty(node) && (node->flags & GGML_TENSOR_FLAG_COMPUTE);
 }
@@ -75,29 +85,8 @@ static uintptr_t address(const void * data) {
     return reinterpret_cast<uintptr_t>(data);
 }
 
-// Where in the graph's memory a plan tells the kernels to write.
-static std::vector<uintptr_t> writes(const Plan & plan) {
-    std::vector<const void *> outputs;
-    if (const auto * normed = std::get_if<NormedPlan>(&plan)) {
-        outputs = {normed->normed, normed->heads.ops[0].out, normed->heads.ops[1].out, normed->heads.ops[2].out};
-    } else if (const auto * attention = std::get_if<AttentionArgs>(&plan)) {
-        outputs = {attention->out};
-    } else if (const auto * ffn = std::get_if<FfnPlan>(&plan)) {
-        outputs = {ffn->merge.out};
-    } else {
-        outputs = {std::get<ProjectionPlan>(plan).merge.out};
-    }
-    std::vector<uintptr_t> addresses;
-    for (const void * output : outputs) {
-        if (output) {
-            addresses.push_back(address(output));
-        }
-    }
-    return addresses;
-}
-
 // `earlier` has the index of each node before this one.
-static nlohmann::json describe(Tensor node, const std::map<Tensor, int> & earlier) {
+static json describe(Tensor node, const std::map<Tensor, int> & earlier) {
     std::vector<int> sources;
     for (Tensor source : node->src) {
         if (earlier.count(source)) {
@@ -119,7 +108,7 @@ PROBE_API const char * frt_graph_match(frt_graph * graph, int compute_capability
         ggml_build_forward_order(cgraph, node); // leaves the branches that the host did not select unmarked
     }
 
-    nlohmann::json nodes = nlohmann::json::array(), matches = nodes, declines = nodes;
+    json nodes = json::array(), matches = nodes, declines = nodes;
     std::map<Tensor, int> earlier;
     const Matcher matcher{Switches()};
     for (int index = 0, covered = -1; index < cgraph->n_nodes; ++index) {
@@ -140,10 +129,10 @@ PROBE_API const char * frt_graph_match(frt_graph * graph, int compute_capability
                 matches.push_back({{"window", window_table()[row].name},
                                    {"first", index},
                                    {"last", covered},
-                                   {"writes", writes(match->plan)}});
+                                   {"plan", std::visit([](const auto & plan) { return json(plan); }, match->plan)}});
             }
         }
     }
-    graph->report = nlohmann::json{{"nodes", nodes}, {"matches", matches}, {"declines", declines}}.dump();
+    graph->report = json{{"nodes", nodes}, {"matches", matches}, {"declines", declines}}.dump();
     return graph->report.c_str();
 }

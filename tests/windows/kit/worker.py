@@ -5,6 +5,7 @@ import os
 import pickle
 import sys
 from collections import Counter
+from contextlib import contextmanager
 from functools import cache
 from itertools import groupby
 from pathlib import Path
@@ -31,6 +32,14 @@ class Override(ctypes.Structure):
 @cache
 def text(seed, vocabulary):
     return np.random.default_rng(seed).integers(vocabulary, size=LONGEST_TEXT, dtype=np.int32)
+
+
+@contextmanager
+def on_cpu(library, pattern):
+    """The fields of `llama_model_params` that keep the tensors of this pattern, if any, on the CPU."""
+    library.ggml_backend_cpu_buffer_type.restype = ctypes.c_void_p
+    overrides = (Override * 2)(Override(pattern.encode(), library.ggml_backend_cpu_buffer_type()))
+    yield {"tensor_buft_overrides": ctypes.addressof(overrides)} if pattern else {}
 
 
 def run_trial(model, library, trial):
@@ -62,16 +71,13 @@ def main(folder):
     builds = Builds(job.build.parent)
     llama = load_binding(builds, job.build)
     library = Probe(builds.probe).library
-    library.ggml_backend_cpu_buffer_type.restype = ctypes.c_void_p
 
     def loading(entry):
         _number, (trial, path) = entry
         return path, trial.case.gpu_layers, trial.case.on_cpu
 
-    for (path, gpu_layers, on_cpu), entries in groupby(enumerate(job.trials), loading):
-        overrides = (Override * 2)(Override(on_cpu.encode(), library.ggml_backend_cpu_buffer_type()))
-        placement = {"tensor_buft_overrides": ctypes.addressof(overrides)} if on_cpu else {}
-        with load_model(llama, path, n_gpu_layers=gpu_layers, **placement) as model:
+    for (path, gpu_layers, pattern), entries in groupby(enumerate(job.trials), loading):
+        with on_cpu(library, pattern) as placed, load_model(llama, path, n_gpu_layers=gpu_layers, **placed) as model:
             for number, (trial, _path) in entries:
                 print(f"\n{TRIAL_MARK}{trial.name}", file=sys.stderr, flush=True)
                 outcome = run_trial(model, library, trial)

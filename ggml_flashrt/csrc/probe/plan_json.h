@@ -1,0 +1,75 @@
+// Plans and traces as JSON, with the C++ field names. A pointer is its address.
+#pragma once
+
+#include <nlohmann/json.hpp>
+
+#include "windows/plans.h"
+#include "windows/trace.h"
+
+namespace flashrt {
+
+using nlohmann::json;
+
+// An array may be short.
+template <typename T>
+void read_field(const json & from, T & to) {
+    if constexpr (std::is_pointer_v<T>) {
+        to = reinterpret_cast<T>(from.get<uintptr_t>());
+    } else if constexpr (std::is_array_v<T>) {
+        for (size_t i = 0; i < std::min(from.size(), std::extent_v<T>); ++i) {
+            read_field(from[i], to[i]);
+        }
+    } else {
+        from.get_to(to);
+    }
+}
+
+template <typename T>
+json write_field(const T & from) {
+    if constexpr (std::is_pointer_v<T>) {
+        return reinterpret_cast<uintptr_t>(from);
+    } else if constexpr (std::is_array_v<T>) {
+        json items = json::array();
+        for (const auto & item : from) {
+            items.push_back(write_field(item));
+        }
+        return items;
+    } else {
+        return from;
+    }
+}
+
+// A field that is missing or null keeps its default.
+#define READ_FIELD(name)                                                                                               \
+    if (text.contains(#name) && !text[#name].is_null()) {                                                              \
+        read_field(text[#name], value.name);                                                                           \
+    }
+#define WRITE_FIELD(name) text[#name] = write_field(value.name);
+#define JSON_FIELDS(Type, ...)                                                                                         \
+    inline void from_json(const json & text, Type & value) {                                                           \
+        NLOHMANN_JSON_EXPAND(NLOHMANN_JSON_PASTE(READ_FIELD, __VA_ARGS__))                                             \
+    }                                                                                                                  \
+    inline void to_json(json & text, const Type & value) {                                                             \
+        NLOHMANN_JSON_EXPAND(NLOHMANN_JSON_PASTE(WRITE_FIELD, __VA_ARGS__))                                            \
+    }
+
+JSON_FIELDS(Matrix, data, scale, bias, width, rows)
+JSON_FIELDS(Norm, weight, eps)
+JSON_FIELDS(Affine, factor, offset)
+JSON_FIELDS(Merge, out, residual, scaled, affine)
+JSON_FIELDS(Gating, experts, slots, sigmoid, bias, normalize, least_sum, factor)
+JSON_FIELDS(RouterMatrix, data, bf16)
+JSON_FIELDS(Rope, positions, freq_factors, dims, neox, theta_scale, freq_scale, ext_factor, attn_factor, ramp)
+JSON_FIELDS(HeadOps, head_size, norm, rope, out, cache_rows, cache_row_bytes)
+JSON_FIELDS(HeadsArgs, ops)
+JSON_FIELDS(GivenIds, ids, stride, slots, experts)
+JSON_FIELDS(KvCache, data, cell_stride, head_stride, sequence_stride)
+JSON_FIELDS(ProjectionPlan, tokens, x, row_per_slot, matrix, given, merge)
+JSON_FIELDS(NormedPlan, tokens, x, norm, normed, matrices, heads, has_heads)
+JSON_FIELDS(FfnPlan, tokens, x, norm, router, gating, given, given_weights, dense, routed, merge)
+JSON_FIELDS(AttentionArgs, head_size, heads, kv_heads, sequences, cells, scale, q, q_head_stride, q_sequence_stride, k,
+            v, mask, mask_stride, rows, sinks, out, queries, q_query_stride, mask_query_stride)
+JSON_FIELDS(TracedRows, exact, staged)
+JSON_FIELDS(Trace, input, products, logits, ids, weights, dense_hidden, routed_hidden, shared_part, routed_parts)
+
+} // namespace flashrt
