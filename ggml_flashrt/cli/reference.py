@@ -54,8 +54,7 @@ def host_reference(
             f"a context of {context} cannot hold a batch of {max(ubatches)}; use -c {max(ubatches)} or more."
         )
     model = check_model(path)
-    if all(tensor.type != "NVFP4" for tensor in model.tensors):
-        raise UserError(f"{path} has no NVFP4 tensor to check; convert it with `ggml-flashrt quantize`.")
+    model.require_nvfp4()
     text = read_text_file(file) if file else mixed_text()
     rig = options.open_rig()
     results = check_reference(rig, model, text, ubatches, context, () if no_attention else sequences)

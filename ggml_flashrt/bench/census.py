@@ -1,0 +1,103 @@
+"""Which kernels a step launches, how often and for how long, in stock and in FlashRT."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+from operator import attrgetter
+from pathlib import Path
+
+import numpy as np
+from tabulate import tabulate
+
+from ggml_flashrt.bench.cupti import Launch, Tracer
+from ggml_flashrt.checks.process import call_in_process
+from ggml_flashrt.checks.rig import Rig
+from ggml_flashrt.host.binding import Model, load_binding, load_model
+from ggml_flashrt.host.builds import Builds
+
+# With overlapping launches, a kernel's time would include its wait for the one before it.
+ONE_BY_ONE = {"GGML_CUDA_DISABLE_GRAPHS": "1", "GGML_CUDA_PDL": "0"}
+STEPS = 4
+FILL_BATCH = 512
+
+
+@dataclass(frozen=True)
+class Work:
+    name: str
+    sequences: int
+    tokens: int  # of each sequence in a step
+    depth: int  # tokens that each sequence has before the first step
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    launches: float  # in a step
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Census:
+    work: Work
+    stock: list[Kernel]
+    flashrt: list[Kernel]
+
+    @property
+    def problems(self) -> list[str]:
+        """A stock kernel that is compiled for NVFP4 runs a product that a window should have taken."""
+        replaced = {kernel.name for kernel in self.stock if kernel.name.endswith("<NVFP4>")}
+        left = [kernel for kernel in self.flashrt if kernel.name.endswith("<NVFP4>")]
+        if not replaced or not self.flashrt:
+            return ["stock launched no NVFP4 kernel, or FlashRT none at all, so nothing was shown"]
+        return [f"stock's {kernel.name} is still launched, {kernel.launches:g} times a step" for kernel in left]
+
+
+def take_census(rig: Rig, model: Path, works: Sequence[Work], cupti: str) -> list[Census]:
+    trace = partial(_trace_works, model, works, cupti)
+    sides = (call_in_process(rig, build, trace, ONE_BY_ONE).result for build in (rig.builds.stock, rig.builds.flashrt))
+    return [Census(*fields) for fields in zip(works, *sides, strict=True)]
+
+
+def format_census(census: Census) -> str:
+    sections = [f"{census.work.name}, after {census.work.depth:,} tokens: one step"]
+    for side, kernels in (("stock", census.stock), ("FlashRT", census.flashrt)):
+        total = Kernel("all", sum(each.launches for each in kernels), sum(each.seconds for each in kernels))
+        rows = [(each.name, each.launches, each.seconds * 1e6) for each in (*kernels, total)]
+        sections.append(tabulate(rows, (side, "launches", "µs"), "pipe", floatfmt=("", "g", ",.1f")))
+    return "\n\n".join([*sections, *census.problems])
+
+
+def _trace_works(path: Path, works: Sequence[Work], cupti: str, build: Path) -> list[list[Kernel]]:
+    tracer = Tracer(cupti)
+    with load_model(load_binding(Builds(build.parent), build), path) as model:
+        return [_by_kernel(_trace(model, work, tracer)) for work in works]
+
+
+def _trace(model: Model, work: Work, tracer: Tracer) -> list[Launch]:
+    random, batch = np.random.default_rng(0), max(FILL_BATCH, work.sequences * work.tokens)
+    cells = -(-(work.depth + (1 + STEPS) * work.tokens) // 256) * 256
+    sizes = {"n_ctx": max(work.sequences * cells, batch), "n_seq_max": work.sequences}
+    with model.context(**sizes, n_batch=batch, n_ubatch=batch) as context:
+
+        def decode(sequences: list[int], logits: bool) -> None:
+            context.decode(random.integers(model.n_vocab, size=len(sequences)).tolist(), logits, sequences)
+            model.llama.llama_synchronize(context.handle)
+
+        for sequence in range(work.sequences):
+            for start in range(0, work.depth, batch):
+                decode([sequence] * min(batch, work.depth - start), logits=False)
+        step = partial(decode, np.arange(work.sequences).repeat(work.tokens).tolist(), logits=work.tokens == 1)
+        step()
+        with tracer.tracing() as launches:
+            for _ in range(STEPS):
+                step()
+    return launches
+
+
+def _by_kernel(launches: Sequence[Launch]) -> list[Kernel]:
+    kernels = []
+    for name, group in groupby(sorted(launches, key=attrgetter("kernel")), attrgetter("kernel")):
+        seconds = [launch.seconds for launch in group]
+        kernels.append(Kernel(name, len(seconds) / STEPS, sum(seconds) / STEPS))
+    return sorted(kernels, key=attrgetter("seconds"), reverse=True)
