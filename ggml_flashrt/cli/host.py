@@ -1,14 +1,19 @@
 """The commands that build, locate, pack and run the host."""
 
 import os
+import signal
+import sys
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
+from typing import NoReturn
 
 import click
 
 from ggml_flashrt import layout
 from ggml_flashrt.cli.options import NO_GPU, PATH, build_options, output_file
 from ggml_flashrt.console import notice
+from ggml_flashrt.doctor.selfcheck.check import guard_switches
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.host.build import BuildRequest, compile_overlay, ensure_builds
 from ggml_flashrt.host.builds import library_path
@@ -59,10 +64,12 @@ def bundle(request: BuildRequest, out: Path) -> None:
 # -m is not a click option, or click would read llama-server's -md and -mg as -m with a value.
 @click.command(context_settings={"ignore_unknown_options": True, "help_option_names": ["--help"]})
 @click.argument("flags", nargs=-1, type=click.UNPROCESSED, metavar="-m MODEL [llama-server flags]")
+@click.option("--no-self-check", is_flag=True, help="Run no self-check, and turn off no window that failed one.")
 @build_options
-def serve(request: BuildRequest, flags: tuple[str, ...]) -> None:
+def serve(request: BuildRequest, flags: tuple[str, ...], no_self_check: bool) -> None:
     """Become the patched llama-server, after building what is missing.
 
+    On a GPU and build that it has not seen, it first checks the windows on tiny models, and turns off any that fail.
     It listens on 127.0.0.1 unless --host says otherwise.
     """
     models = [value for flag, value in pairwise(flags) if flag in ("-m", "--model")]
@@ -70,8 +77,18 @@ def serve(request: BuildRequest, flags: tuple[str, ...]) -> None:
         raise UserError("no model was given; add -m MODEL.gguf.")
     check_model(Path(models[-1]))
     require_free_port(flags, os.environ)
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # nohup's choice stands
+        signal.signal(signal.SIGHUP, lambda number, _frame: sys.exit(128 + number))
     builds = ensure_builds(request)
     if not builds.devices:
         notice(NO_GPU)
-    server = builds.flashrt / "llama-server"
-    os.execve(server, [str(server), *flags], os.environ | library_path(builds.flashrt))
+    switches = guard_switches(builds) if builds.devices and not no_self_check else {}
+    _become(builds.flashrt / "llama-server", flags, os.environ | library_path(builds.flashrt) | switches)
+
+
+def _become(program: Path, flags: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
+    """Python's handlers only note a signal, so one that came just before the exec would be lost."""
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
+        if callable(signal.getsignal(number)):
+            signal.signal(number, signal.SIG_DFL)
+    os.execve(program, [str(program), *flags], environment)

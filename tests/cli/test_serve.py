@@ -23,6 +23,8 @@ def test_serve_becomes_llama_server_on_loopback(host, command_line, tiny_model):
             request = {"prompt": "Hello", "n_predict": 4, "ignore_eos": True, "temperature": 0}
             client.request("POST", "/completion", json.dumps(request))
             assert json.load(client.getresponse())["tokens_predicted"] == 4
+            server.terminate()
+            assert server.wait(60) == 0
         finally:
             server.kill()
 

@@ -1,0 +1,118 @@
+"""One run of the windows of one level, and what it showed."""
+
+import os
+import pickle
+import re
+import signal
+import subprocess
+import sys
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from ggml_flashrt.checks.identity.job import Trace
+from ggml_flashrt.checks.identity.runner import EXACT_SWITCHES
+from ggml_flashrt.checks.reference_lines import Findings
+from ggml_flashrt.checks.reference_runs import REFERENCE_ON, Run
+from ggml_flashrt.checks.rig import Rig, describe_exit
+from ggml_flashrt.checks.stats import fire_counts
+from ggml_flashrt.doctor.selfcheck.job import MARK, SUBJECTS, TRACES, Job, model_path
+from ggml_flashrt.models.presets import PRESETS
+from ggml_flashrt.models.synth import synthesize
+
+HANG_SECONDS = 30
+LEVEL_SWITCHES = {"exact": EXACT_SWITCHES, "reordered": REFERENCE_ON}
+LEFT_UNCHECKED = re.compile(r"flashrt: no GPU memory.*")
+FROM_OUTSIDE = (signal.SIGHUP, signal.SIGINT, signal.SIGKILL, signal.SIGTERM)  # such as the kernel's, short of memory
+STARVED = re.compile(r"^.*(out of memory|failed to allocate|ALLOC_FAILED|MemoryError|No space left).*", re.MULTILINE)
+
+
+class CouldNotRun(Exception):
+    """Something other than FlashRT is in the way, so there is no verdict."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    fault: str | None = None
+    culprit: str | None = None  # where the fault itself names a window
+    checked: set[str] = field(default_factory=set)
+    unreadable: str | None = None  # why the log allows no verdict
+
+
+class Bench:
+    """The tiny models, in `folder`, and the builds that run them."""
+
+    def __init__(self, rig: Rig, folder: Path) -> None:
+        self._rig = rig
+        self._folder = folder
+        for preset in {subject.preset for subject in SUBJECTS}:
+            synthesize(PRESETS[preset], model_path(folder, preset))
+
+    def attempt(self, level: str, switches: Iterable[str]) -> Outcome:
+        stock = self._stock  # first, since what stock cannot run says nothing about a window
+        log, traces, crash = self._work(self._rig.builds.flashrt, level, dict.fromkeys(switches, "1"))
+        outcome = _judge_bits(log, stock, traces) if level == "exact" else _judge_reference(log, traces)
+        if crash and not outcome.culprit:
+            return Outcome(crash)
+        if outcome.unreadable:
+            raise CouldNotRun(outcome.unreadable)
+        return outcome
+
+    @cached_property
+    def _stock(self) -> list[Trace]:
+        _log, traces, crash = self._work(self._rig.builds.stock, "exact", {})
+        if crash or any(trace.first_nonfinite is not None for trace in traces):
+            raise CouldNotRun(f"stock llama.cpp {crash or 'gave a logit that is not finite'}")
+        return traces
+
+    def _work(self, build: Path, level: str, switches: Mapping[str, str]) -> tuple[str, list[Trace], str | None]:
+        """A worker's log, and its traces or else how it ended."""
+        # The host's own variables can void the check: with GGML_CUDA_GRAPH_OPT, stock differs from itself.
+        environment = self._rig.environment(build, {})
+        for name in self._rig.variables().keys() - {*self._rig.settings, "CUDA_VISIBLE_DEVICES"}:
+            del environment[name]
+        environment |= {**switches, **LEVEL_SWITCHES[level], "PYTHONPATH": os.pathsep.join(sys.path)}
+        (self._folder / "job").write_bytes(pickle.dumps(Job(build, level, SUBJECTS, HANG_SECONDS)))
+        done = subprocess.run(
+            [sys.executable, "-P", "-m", f"{__package__}.worker", self._folder],
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            text=True,
+            errors="replace",
+        )
+        log = done.stderr
+        if starved := LEFT_UNCHECKED.search(log) or (done.returncode and STARVED.search(log)):
+            raise CouldNotRun(starved[0].strip())
+        if -done.returncode in FROM_OUTSIDE:
+            raise CouldNotRun(f"its process was ended by {signal.Signals(-done.returncode).name}")
+        if done.returncode == -signal.SIGALRM:
+            return log, [], f"hung for {HANG_SECONDS} s"
+        if done.returncode != 0:
+            ending = "\n".join(line for line in log.split(MARK)[-1].splitlines() if not line.startswith("frt-"))
+            return log, [], f"crashed: {describe_exit(done.returncode, ending)}"
+        return log, pickle.loads((self._folder / TRACES).read_bytes()), None
+
+
+def _judge_bits(log: str, stock: list[Trace], flashrt: list[Trace]) -> Outcome:
+    for subject, theirs, ours in zip(SUBJECTS, stock, flashrt, strict=False):
+        if ours.hashes != theirs.hashes:
+            return Outcome(f"gave other logits than stock on {subject.preset}")
+    return Outcome(checked=set(fire_counts(log)))
+
+
+def _judge_reference(log: str, traces: list[Trace]) -> Outcome:
+    findings = Findings(Run("", "", (), {}, ()))
+    for line in log.splitlines():
+        findings.read(line)
+        # Only the first is blamed, since a value that is not finite spoils every window after it.
+        if " bad " in line and (bad := next((stage for stage in findings.judge(None).stages if stage.bad), None)):
+            return Outcome(f"had {bad.bad} bad values against doubles in stage {bad.stage}", bad.window)
+    if any(trace.first_nonfinite is not None for trace in traces):
+        return Outcome("gave a logit that is not finite")
+    result = findings.judge(None)
+    if result.stages and result.problems:
+        return Outcome(unreadable=result.problems[0])
+    return Outcome(checked={stage.window for stage in result.stages})

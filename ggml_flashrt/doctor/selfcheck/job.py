@@ -1,0 +1,40 @@
+"""What the self-check runs. Its models, tokens and batches are those of the GPU tests, so a failure is the window's."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+MARK = "frt-selfcheck "  # starts each subject's part of a worker's log
+TRACES = "traces"
+POSITIONS = 32  # the host runs the first step directly, captures the second as a CUDA graph, and replays the rest
+# Each trial has a context of its own, and each batch is its sequences and their tokens each: 135 tokens, 9 and 127.
+TRIALS = (((9, 15), (9, 1)), ((1, 127),))
+
+
+@dataclass(frozen=True)
+class Subject:
+    preset: str
+    unified: bool = False
+    switches: tuple[str, ...] = ()
+
+
+SUBJECTS = (
+    Subject("flint-tiny"),
+    Subject("flint-tiny", unified=True),
+    # The small windows run only on what a wide one leaves.
+    Subject("flint-tiny", switches=tuple(f"GGML_FLASHRT_NO_{form}MOEFFN" for form in ("", "B_", "P_"))),
+    Subject("qwen3moe-tiny"),
+    Subject("llama-tiny"),
+    Subject("granitemoe-tiny"),
+)
+
+
+@dataclass(frozen=True)
+class Job:
+    build: Path
+    level: str  # exact or reordered
+    subjects: tuple[Subject, ...]
+    hang_seconds: int  # for one subject
+
+
+def model_path(folder: Path, preset: str) -> Path:
+    return folder / f"{preset}.gguf"

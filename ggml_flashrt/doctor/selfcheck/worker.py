@@ -1,0 +1,83 @@
+"""The process that runs every subject on one build. Its argument is a folder that holds `job` and the models."""
+
+import os
+import pickle
+import resource
+import signal
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from ggml_flashrt.checks.identity import job as identity
+from ggml_flashrt.checks.identity.cases import CASES
+from ggml_flashrt.checks.identity.worker import trace_case
+from ggml_flashrt.doctor.selfcheck.job import MARK, POSITIONS, TRACES, TRIALS, Job, Subject, model_path
+from ggml_flashrt.errors import UserError
+from ggml_flashrt.host.binding import Model, load_binding, load_model
+from ggml_flashrt.host.builds import Builds
+from ggml_flashrt.host.probe import Probe
+
+CELLS_A_SEQUENCE = 256
+
+
+def trace_decode(model: Model, probe: Probe, path: Path, subject: Subject) -> identity.Trace:
+    case = CASES["decode-unified" if subject.unified else "decode"]
+    return trace_case(model, probe, identity.Job(path, (case,), stop_at=POSITIONS - 1), case, case.name)
+
+
+def run_batches(model: Model, subject: Subject) -> identity.Trace:
+    """The overlay checks these batches itself, in the log. The trace only tells of logits that are not finite."""
+    trace = identity.Trace()
+    for batches in TRIALS:
+        count, tokens_each = batches[0]
+        texts = [
+            iter(np.random.default_rng(sequence).integers(model.n_vocab, size=CELLS_A_SEQUENCE, dtype=np.int32))
+            for sequence in range(count)
+        ]
+        with model.context(
+            n_ctx=count * CELLS_A_SEQUENCE,
+            n_seq_max=count,
+            n_batch=count * tokens_each,
+            n_ubatch=count * tokens_each,
+            kv_unified=subject.unified,
+            n_threads=1,
+            n_threads_batch=1,
+        ) as context:
+            for count, tokens_each in batches:
+                sequences = [sequence for sequence in range(count) for _ in range(tokens_each)]
+                rows = context.decode([int(next(texts[sequence])) for sequence in sequences], sequences=sequences)
+                if not np.isfinite(rows).all():
+                    trace.first_nonfinite = 0
+    return trace
+
+
+def main(folder: Path) -> None:
+    job: Job = pickle.loads((folder / "job").read_bytes())
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    # The alarm ends this process even inside a kernel's wait, and even if the server that started it is gone.
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.alarm(job.hang_seconds)
+    builds = Builds(job.build.parent)
+    probe = Probe(builds.probe)
+    llama = load_binding(builds, job.build)
+    traces = []
+    for subject in job.subjects:
+        signal.alarm(job.hang_seconds)
+        print(f"\n{MARK}{subject}", file=sys.stderr, flush=True)
+        added = [switch for switch in subject.switches if switch not in os.environ]
+        os.environ.update(dict.fromkeys(added, "1"))
+        path = model_path(folder, subject.preset)
+        with load_model(llama, path) as model:
+            exact = job.level == "exact"
+            traces.append(trace_decode(model, probe, path, subject) if exact else run_batches(model, subject))
+        for switch in added:
+            del os.environ[switch]
+    (folder / TRACES).write_bytes(pickle.dumps(traces))
+
+
+if __name__ == "__main__":
+    try:
+        main(Path(sys.argv[1]))
+    except UserError as error:
+        sys.exit(f"error: {error.message}")
