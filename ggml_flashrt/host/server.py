@@ -27,8 +27,10 @@ _DIRECT = build_opener(ProxyHandler({}))  # a proxy in the environment cannot re
 class Server:
     """A running server. Its log stays readable after it has stopped, and then has the overlay's fire counts."""
 
-    def __init__(self, log: Path) -> None:
+    def __init__(self, log: Path, pid: int) -> None:
         self.url = ""
+        self.pid = pid
+        self.status = 0  # its exit status, once it has stopped
         self._log: Path | str = log
 
     @property
@@ -49,13 +51,14 @@ def running_server(
     """
     command: Command = [build / "llama-server", *flags, "--host", "127.0.0.1", "--port", "0"]
     with tempfile.NamedTemporaryFile() as log:
-        server = Server(Path(log.name))
         process = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        server = Server(Path(log.name), process.pid)
         try:
             server.url = _wait_for_health(process, server, f"{build.name}'s llama-server", start_seconds)
             yield server
         finally:
             _stop(process)
+            server.status = process.returncode
             server.keep_log()
 
 

@@ -33,6 +33,10 @@ BUILDS = pytest.mark.skipif(layout.PREBUILT.exists(), reason="a bundle does not 
         ("served_bench.py -m good.gguf --clients 0", "range"),
         ("quality.py logits -m good.gguf --reference good.gguf", "NVFP4 tensors"),
         ("quality.py logits -m good.gguf --reference good.gguf --contexts 64", "fewer --positions"),
+        ("quality.py tasks missing.jsonl -m good.gguf --run-code", "No such file"),
+        ("quality.py tasks good.gguf -m good.gguf --run-code", "not UTF-8"),
+        ("soak.py -m cut.gguf", "cut off"),
+        ("soak.py -m good.gguf --seconds 0", "range"),
         ("quality.py arrays good.gguf good.gguf good.gguf", "numpy.save"),
     ],
 )

@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 
@@ -12,7 +13,8 @@ def test_a_server_answers_inside_the_block_and_leaves_its_log(host, tiny_model):
         assert request_json(f"{server.url}/v1/models")["data"][0]["id"] == "planted"
         with pytest.raises(UserError, match=r"answered 400 .*context size"):
             request_json(f"{server.url}/completion", {"prompt": [5] * 600})
-    assert "cleaning up before exit" in server.log
+        assert Path(f"/proc/{server.pid}/exe").resolve() == host.stock / "llama-server"
+    assert "cleaning up before exit" in server.log and server.status == 0
 
 
 def test_a_bad_flag_is_named(host):

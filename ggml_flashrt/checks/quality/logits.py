@@ -1,20 +1,18 @@
 """Judging FlashRT's logits, on the prefill and the decode path, against those of a 16-bit model."""
 
-import os
-import pickle
-import subprocess
-import sys
 import tempfile
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import click
 import numpy as np
 
+from ggml_flashrt.checks.process import call_in_process
 from ggml_flashrt.checks.quality.distance import is_finite, kl_divergence, log_perplexity, measure
 from ggml_flashrt.checks.quality.verdict import Judgement, format_judgement, judge
-from ggml_flashrt.checks.quality.worker import Job
-from ggml_flashrt.checks.rig import Rig, describe_exit
+from ggml_flashrt.checks.quality.worker import Job, save_logits
+from ggml_flashrt.checks.rig import Rig
 from ggml_flashrt.checks.stats import STATS_ON, fire_counts, format_counts
 from ggml_flashrt.console import notice
 from ggml_flashrt.errors import UserError
@@ -38,18 +36,18 @@ class _Output:
 
 
 def judge_logits(rig: Rig, prefill: Job, reference_model: Path) -> list[PathResult]:
-    """`prefill` is stock's job on the prefill path. The others differ from it in model, step or build."""
+    """`prefill` is the job on the prefill path. The others differ from it in model or step."""
     jobs = (prefill, replace(prefill, step=1))
     with tempfile.TemporaryDirectory() as scratch:
-        reference = _run(rig, replace(prefill, model=reference_model), scratch)
-        stock = [_run(rig, job, scratch) for job in jobs]
+        reference = _run(rig, rig.builds.stock, replace(prefill, model=reference_model), scratch)
+        stock = [_run(rig, rig.builds.stock, job, scratch) for job in jobs]
         if reference.logits.shape != stock[0].logits.shape or not np.array_equal(reference.tokens, stock[0].tokens):
             raise UserError(f"{reference_model} has another vocabulary; give the model that {prefill.model} came from.")
         yardstick = measure(stock[0].logits, stock[1].logits, kl_divergence)[0].loss
         next_tokens = reference.tokens[-prefill.positions :]
         results = []
         for job, baseline in zip(jobs, stock, strict=True):
-            candidate = _run(rig, replace(job, build=rig.builds.flashrt), scratch)
+            candidate = _run(rig, rig.builds.flashrt, job, scratch)
             judgement = judge(reference.logits, baseline.logits, candidate.logits, kl_divergence, yardstick)
             sides = {"reference": reference.logits, "baseline": baseline.logits, "candidate": candidate.logits}
             scores = {name: log_perplexity(logits, next_tokens) for name, logits in sides.items() if is_finite(logits)}
@@ -68,21 +66,18 @@ def format_result(result: PathResult) -> str:
     )
 
 
-def _run(rig: Rig, job: Job, scratch: str) -> _Output:
-    notice(f"  {job.build.name}: {job.model.name}, context {job.context:,}, {job.step} a batch")
-    folder = Path(tempfile.mkdtemp(dir=scratch))
-    (folder / "job").write_bytes(pickle.dumps(job))
-    environment = rig.environment(job.build, STATS_ON) | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [sys.executable, "-P", "-m", Job.__module__, str(folder)]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace")
-    rig.show(done.stderr)
-    is_stock = job.build == rig.builds.stock
-    if done.returncode != 0:
-        problem = f"cannot run {job.model}: {describe_exit(done.returncode, done.stderr)}"
+def _run(rig: Rig, build: Path, job: Job, scratch: str) -> _Output:
+    notice(f"  {build.name}: {job.model.name}, context {job.context:,}, {job.step} a batch")
+    out, is_stock = Path(tempfile.mkdtemp(dir=scratch), "logits"), build == rig.builds.stock
+    try:
+        done = call_in_process(rig, build, partial(save_logits, job, out), STATS_ON)
+    except UserError as error:
         if is_stock:
-            raise UserError(f"stock {problem}; use smaller --contexts or --positions, or another text or model.")
-        raise click.ClickException(f"FlashRT {problem}.")  # stock could, so this is a failed gate
-    logits = np.memmap(folder / "logits", np.float32, "r").reshape(job.positions, -1)
+            advice = "Smaller --contexts or --positions, or another text or model, may help."
+            raise UserError(f"with {job.model}, {error.message} {advice}") from error
+        # Stock could, so this is a failed gate.
+        raise click.ClickException(f"FlashRT cannot run {job.model}: {error.message}") from error
+    logits = np.memmap(out, np.float32, "r").reshape(job.positions, -1)
     if is_stock and not is_finite(logits):
         raise UserError(f"stock's logits for {job.model} are not finite; use another model.")
-    return _Output(np.load(folder / "tokens.npy"), logits, fire_counts(done.stderr))
+    return _Output(done.result, logits, fire_counts(done.log))

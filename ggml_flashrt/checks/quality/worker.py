@@ -1,10 +1,5 @@
-"""The process that teacher-forces a text through one build and saves the logits.
+"""Teacher-forcing a text through one build, in a process of its own, and saving the logits."""
 
-Its argument is a folder that holds `job`. It adds `tokens.npy` and `logits`, which is raw f32.
-"""
-
-import pickle
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,7 +15,6 @@ FILL_BATCH = 512
 
 @dataclass(frozen=True)
 class Job:
-    build: Path
     model: Path
     text: str
     context: int
@@ -28,27 +22,21 @@ class Job:
     step: int  # tokens a batch at those positions
 
 
-def save_logits(job: Job, folder: Path) -> None:
-    with load_model(load_binding(Builds(job.build.parent), job.build), job.model) as model:
+def save_logits(job: Job, out: Path, build: Path) -> np.ndarray:
+    """Write the logits to `out` as raw f32, and return the tokens."""
+    with load_model(load_binding(Builds(build.parent), build), job.model) as model:
         # One more than the context, to score the last position's prediction.
         tokens = model.tokenize(job.text[: (job.context + 1) * CHARACTERS_A_TOKEN])[: job.context + 1]
         if len(tokens) <= job.context:
             raise UserError(f"the text has {len(tokens):,} of the {job.context + 1:,} tokens needed")
-        np.save(folder / "tokens.npy", tokens)
         depth, batch_size = job.context - job.positions, max(FILL_BATCH, job.step)
         sizes = {"n_ctx": max(job.context, batch_size), "n_batch": batch_size, "n_ubatch": batch_size}
         with (
             model.context(**sizes, n_threads=THREADS, n_threads_batch=THREADS) as context,
-            (folder / "logits").open("wb") as logits,
+            out.open("wb") as logits,
         ):
             for batch in batches(tokens[:depth], FILL_BATCH):
                 context.decode(batch, logits=False)
             for batch in batches(tokens[depth:-1], job.step):
                 logits.write(context.decode(batch).data)
-
-
-if __name__ == "__main__":
-    try:
-        save_logits(pickle.loads(Path(sys.argv[1], "job").read_bytes()), Path(sys.argv[1]))
-    except (UserError, OSError) as error:
-        sys.exit(f"error: {error}")
+    return np.array(tokens)

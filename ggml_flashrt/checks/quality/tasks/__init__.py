@@ -1,0 +1,1 @@
+"""Pass rates on a user's coding tasks, baseline against candidate."""
