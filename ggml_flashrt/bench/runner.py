@@ -53,7 +53,7 @@ def measure(rig: Rig, model: Model, sweep: Sweep, bandwidth: float | None) -> li
     legs = (stock, flashrt, flashrt, stock)
     runs: dict[Point, dict[Path, list[float]]] = defaultdict(lambda: {stock: [], flashrt: []})
     for number, build in enumerate(legs, 1):
-        notice(f"[{number}/{len(legs)}] {build.name}: {sweep.program} {' '.join(sweep.arguments)}")
+        notice(f"[{number}/{len(legs)}] {build.name}: {' '.join(sweep.command)}")
         for point, speed in _run_leg(rig, build, model, sweep):
             runs[point][build].append(speed)
     rows = []

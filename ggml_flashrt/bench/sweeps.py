@@ -21,6 +21,10 @@ class Point:
     sequences: int
     depth: int  # mean tokens in each sequence's cache
 
+    @property
+    def is_decode(self) -> bool:
+        return self.tokens == self.sequences
+
 
 Record = dict[str, Any]  # one line of a program's JSONL output
 
@@ -31,6 +35,10 @@ class Sweep:
     arguments: tuple[str, ...]
     records: int  # how many the program must print
     read: Callable[[Record], Iterator[tuple[Point, float]]]  # tokens a second at each point of a record
+
+    @property
+    def command(self) -> list[str]:
+        return [self.program, *self.arguments]
 
 
 def batched_sweep(sequences: Sequence[int], prompt: int, generated: int, context: int) -> Sweep:

@@ -19,15 +19,24 @@ def by_table(rows: Sequence[Row]) -> dict[str, list[Row]]:
 def format_tables(rows: Sequence[Row], bandwidth: float | None) -> str:
     parts = [
         f"{title}\n\n"
-        + tabulate(map(_cells, table), (table[0].point.axis, *HEADERS), "pipe", disable_numparse=True, stralign="right")
+        + tabulate(map(cells, table), (table[0].point.axis, *HEADERS), "pipe", disable_numparse=True, stralign="right")
         for title, table in by_table(rows).items()
     ]
     if bandwidth:
-        parts.append(f"The floor reads a step's weights and KV cache once, at {bandwidth / 1e12:.2f} TB/s.")
+        parts.append(describe_floor(bandwidth))
     return "\n\n".join(parts)
 
 
-def _cells(row: Row) -> tuple[str, ...]:
+def describe_floor(bandwidth: float) -> str:
+    return f"The floor reads a step's weights and KV cache once, at {bandwidth / 1e12:.2f} TB/s."
+
+
+def printable(name: str) -> str:
+    """A file's name may hold control characters, and bytes that are not UTF-8. No page or picture can."""
+    return "".join(character if character.isprintable() else "\N{REPLACEMENT CHARACTER}" for character in name)
+
+
+def cells(row: Row) -> tuple[str, ...]:
     return (
         f"{row.point.value:,}",
         f"{row.stock.median:,.1f}",

@@ -1,12 +1,11 @@
 """The command of harness/batched_bench.py."""
 
-import importlib.util
 from collections.abc import Callable
 from pathlib import Path
 
 import click
 
-from ggml_flashrt.bench.plot import PLOT_SUFFIXES, draw_plot
+from ggml_flashrt.bench.plot import PLOT_SUFFIXES, can_plot, draw_plot
 from ggml_flashrt.bench.routing import count_experts, format_experts
 from ggml_flashrt.bench.runner import measure, peak_bandwidth
 from ggml_flashrt.bench.sweeps import batched_sweep, depth_sweep, prefill_sweep
@@ -69,7 +68,7 @@ def batched_bench(
     """Measure stock against FlashRT in four fresh processes a sweep: stock, FlashRT, FlashRT, stock."""
     if plot and plot.suffix not in PLOT_SUFFIXES:
         raise UserError(f"cannot draw {plot}; end its name in one of {', '.join(PLOT_SUFFIXES)}.")
-    if plot and not importlib.util.find_spec("matplotlib"):
+    if plot and not can_plot():
         raise UserError("--plot needs matplotlib; install it, or leave --plot out.")
     repetitions = 2 if quick else 5
     makers = {
@@ -89,13 +88,12 @@ def batched_bench(
     touched = count_experts(rig.builds, model, sequences) if "batched" in names else []
     if touched:
         click.echo(f"\n{format_experts(touched)}")
-    commands = [[sweep.program, *sweep.arguments] for sweep in sweeps]
     write_report(
         options.json,
         "throughput",
         rig,
         model=str(path),
-        commands=commands,
+        commands=[sweep.command for sweep in sweeps],
         bandwidth=bytes_a_second,
         rows=rows,
         experts=touched,

@@ -1,42 +1,123 @@
+import base64
 import json
+import os
+import shutil
+from html.parser import HTMLParser
 
 import pytest
 
+from ggml_flashrt import layout
+from ggml_flashrt.bench.plot import can_plot
 from ggml_flashrt.checks import preset_model
 from ggml_flashrt.host.build import PREBUILT_VARIABLE
+from ggml_flashrt.host.provenance import Origin, write_origin
+from ggml_flashrt.results.stored import read_speeds
+
+BATCHED_BENCH = """
+for count in map(int, sys.argv[sys.argv.index("-npl") + 1].split(",")):
+    print(json.dumps({{"pl": count, "speed_tg": {speed} * count, "speed_pp": 10 * {speed}}}))
+"""
+HOSTILE = """<img src=x onerror="alert(1)"> $\\frac$ {{ 7*7 }} &amp;"""
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.text, self.tags = "", []
+        self.feed(path.read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.text += data
+
+    @property
+    def plots(self):
+        """Everything that the page loads, which must be pictures inside it."""
+        sources = [value for _, names in self.tags for name, value in names.items() if name in ("src", "href")]
+        assert all(source.startswith("data:image/svg+xml;base64,") for source in sources)
+        return [base64.b64decode(source.partition(",")[2]).decode() for source in sources]
 
 
 @pytest.fixture
 def compare(run, tmp_path):
     def run_compare(*arguments, **variables):
-        done = run("ggml-flashrt", "compare", "--quick", "--json", tmp_path / "report", *arguments, **variables)
-        assert done.returncode in (0, 1), done.stderr
-        return done, json.loads((tmp_path / "report").read_text())
+        outputs = ("--json", tmp_path / "report", "--report", tmp_path / "report.html")
+        done = run("ggml-flashrt", "compare", "--quick", *outputs, *arguments, **variables)
+        assert (tmp_path / "report.html").exists(), done.stderr
+        return done, json.loads((tmp_path / "report").read_text()), Page(tmp_path / "report.html")
 
     return run_compare
 
 
+@pytest.fixture
+def gpu(faulty, write_program, tmp_path, compile_library, monkeypatch):
+    """The faulty builds, with a batched benchmark, and a driver whose GPU has a bandwidth."""
+    for build, speed in ((faulty.stock, 100), (faulty.flashrt, 250)):
+        write_program(build / "llama-batched-bench", BATCHED_BENCH.format(speed=speed))
+    compile_library(layout.PROJECT / "tests/host/h100_driver.c", tmp_path / "libcuda.so.1")
+    (tmp_path / "libnvidia-ml.so.1").symlink_to("libcuda.so.1")
+    write_origin(faulty.flashrt, Origin("a-commit", "13.0", "f" * 64))
+    if not (faulty.stock / "libggml-cuda.so").exists():  # CUDA builds need the real driver
+        monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path), prepend=os.pathsep)
+    return faulty
+
+
 def test_with_no_gpu_there_is_no_speedup(host, compare):
-    done, report = compare(CUDA_VISIBLE_DEVICES="", **{PREBUILT_VARIABLE: host.root})
+    done, report, page = compare(CUDA_VISIBLE_DEVICES="", **{PREBUILT_VARIABLE: host.root})
     assert done.returncode == 0
-    assert "no window can run" in done.stdout
-    assert "tok/s" not in done.stdout
+    for text in (done.stdout, page.text):
+        assert "no window can run" in text
+        assert "pass (fallback)" in text
+        assert "tok/s" not in text
+        assert "PASSED" not in text
     assert (report["preset"], report["windows_ran"], report["rows"]) == ("flint-tiny", False, [])
 
 
-@pytest.mark.usefixtures("faulty")
-def test_speed_follows_a_passed_identity_check(compare, tiny_model):
-    done, report = compare("-m", tiny_model("llama"))
+@pytest.mark.usefixtures("gpu")
+def test_speed_follows_a_passed_identity_check(compare, tiny_model, tmp_path):
+    model = shutil.copy(tiny_model("llama"), tmp_path / f"{HOSTILE}\x1b\udcff.gguf")
+    done, report, page = compare("-m", model, "--set", f"NOTE={HOSTILE}")
     assert done.returncode == 0
     assert done.stdout.index("qkv=3") < done.stdout.index("2.50x")
-    assert {row["speedup"] for row in report["rows"]} == {2.5}
+    assert {row.speedup for row in read_speeds(tmp_path / "report").rows} == {2.5}
+    for text in (f"PASSED: {HOSTILE}", f"NOTE={HOSTILE}", "Made-up GPU", report["driver"], "f" * 64, "3,200.08,000.0"):
+        assert text in page.text
+    assert str(tmp_path) not in page.text + json.dumps(report)
+    if can_plot():
+        depth, batch = page.plots
+        assert all(f">{text}<" in depth for text in ("depth", "8,192", "bandwidth floor"))
+        assert all(f">{text}<" in batch for text in ("sequences", "32", "bandwidth floor"))
 
 
-@pytest.mark.usefixtures("faulty")
+@pytest.mark.usefixtures("gpu")
 def test_wrong_logits_get_no_speedup(compare, tiny_model):
-    done, report = compare("-m", tiny_model("llama"), PLANT_FAULT="bit")
+    done, report, page = compare("-m", tiny_model("llama"), PLANT_FAULT="bit")
     assert (done.returncode, report["passed"], report["rows"]) == (1, False, [])
-    assert "tok/s" not in done.stdout
+    assert ("p", {"class": "verdict bad"}) in page.tags
+    for text in (done.stdout, page.text):
+        assert "FAILED" in text
+        assert "first differ at position 5" in text
+        assert "tok/s" not in text
+        assert "PASSED" not in text
+
+
+@pytest.mark.parametrize(("build", "status"), [("stock", 2), ("flashrt", 1)])
+def test_a_failed_benchmark_keeps_what_came_before(compare, tiny_model, gpu, write_program, build, status):
+    write_program(gpu.root / build / "llama-batched-bench", "sys.exit('error: <i>planted</i>')")
+    done, report, page = compare("-m", tiny_model("llama"))
+    assert (done.returncode, report["passed"], len(report["rows"])) == (status, False, 5)
+    assert all(text in page.text for text in ("INCOMPLETE", "<i>planted</i>", "320 of 320", "2.50x"))
+    assert "PASSED" not in done.stdout + page.text
+
+
+@pytest.mark.parametrize("arguments", ["r.json", "absent/r.html", "r.html --json ./r.html"])
+@pytest.mark.usefixtures("empty_cache")
+def test_a_bad_name_for_the_report_is_refused_at_once(run, tmp_path, monkeypatch, arguments):
+    monkeypatch.chdir(tmp_path)
+    done = run("ggml-flashrt", "compare", "--report", *arguments.split())
+    assert (done.returncode, done.stderr.count("\n"), list(tmp_path.iterdir())) == (2, 1, [])
 
 
 @pytest.mark.usefixtures("empty_cache")

@@ -50,9 +50,9 @@ def test_the_wheel_adds_one_top_level_name(site):
     assert {path.name for path in site.iterdir()} == {"ggml_flashrt", f"ggml_flashrt-{__version__}.dist-info"}
 
 
-def test_the_wheel_has_every_module(site):
+def test_the_wheel_has_every_module_and_template(site):
     def modules(package):
-        return {path.relative_to(package) for path in package.rglob("*.py")}
+        return {path.relative_to(package) for path in package.rglob("*") if path.suffix in (".py", ".html")}
 
     assert modules(site / "ggml_flashrt") == modules(layout.PACKAGE)
 

@@ -1,0 +1,103 @@
+"""The parts of the README and the docs that are generated from result files."""
+
+import hashlib
+import io
+import os
+import re
+import shlex
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from tabulate import tabulate
+
+from ggml_flashrt.bench.plot import save_plot
+from ggml_flashrt.bench.runner import Row
+from ggml_flashrt.bench.tables import HEADERS, cells, format_tables, printable
+from ggml_flashrt.checks.text import read_text_file
+from ggml_flashrt.errors import UserError
+from ggml_flashrt.results.stored import StoredSpeeds, read_speeds
+
+RESULTS = Path("qualification/results")
+PLOT = Path("docs/speed.svg")
+OPENING = "<!-- results:"
+CLOSING = "<!-- end of results -->"
+# A block that lacks its end must not swallow the text up to the next block's.
+BLOCK = re.compile(rf"^{OPENING}([^\n]*)(?:\n(?:(?!{OPENING})[^\n]*\n)*?({CLOSING}))?", re.MULTILINE)
+KINDS = ("tables", "headline", "plot")
+MARKUP = re.compile(r"[\\`*_\[\]<>&|$~#]")
+
+
+@dataclass
+class Regenerated:
+    stale: dict[Path, bytes] = field(default_factory=dict)  # the files that must change, and their new content
+    results: dict[str, StoredSpeeds] = field(default_factory=dict)  # those in use, by file name
+    has_plot: bool = False
+
+
+def regenerate(project: Path) -> Regenerated:
+    """Work out every block of the project's pages. Nothing is written."""
+    regenerated = Regenerated()
+    for page in (project / "README.md", *sorted(project.glob("docs/*.md"))):
+        old = read_text_file(page)
+        new = old
+        for block in reversed(list(BLOCK.finditer(old))):
+            try:
+                body = _generate(block, project, page, regenerated)
+            except UserError as error:
+                line = old.count("\n", 0, block.start()) + 1
+                raise UserError(f"{page}, line {line}: {error.message}") from error
+            new = f"{new[: block.end(1)]}\n\n{body}\n\n{new[block.start(2) :]}"
+        if new != old:
+            regenerated.stale[page] = new.encode()
+    return regenerated
+
+
+def _generate(block: re.Match[str], project: Path, page: Path, regenerated: Regenerated) -> str:
+    if not block[2]:
+        raise UserError(f"the block has no end; add the line {CLOSING}.")
+    try:
+        kind, name, *patterns, end = shlex.split(block[1])
+    except ValueError:
+        kind = end = ""
+    if kind not in KINDS or end != "-->":
+        raise UserError(f'the marker is malformed; write {OPENING} {"|".join(KINDS)} FILE ["ROWS"...] -->.')
+    speeds = regenerated.results[name] = read_speeds(project / RESULTS / name)
+    rows = _choose(speeds.rows, patterns)
+    caption = _text(f"Measured with {speeds.subject}: {speeds.setup}.")
+    if kind == "tables":
+        commands = "\n".join(speeds.commands)
+        return f"{format_tables(rows, speeds.bandwidth)}\n\n{caption}\n\n```sh\n{commands}\n```"
+    if kind == "headline":
+        table = [(_label(row), *cells(row)[1:4]) for row in rows]
+        alignment = ("left", "right", "right", "right")
+        text = tabulate(table, ("work", *HEADERS[:3]), "pipe", disable_numparse=True, colalign=alignment)
+        return f"{text}\n\n{caption}"
+    if regenerated.has_plot:
+        raise UserError(f"there is room for one plot, {PLOT}; remove this block or the other.")
+    regenerated.has_plot, picture = True, project / PLOT
+    # A picture's bytes vary with matplotlib's version, so it is up to date when it ends with the hash of its data.
+    stamp = f"<!-- {hashlib.sha256(repr((speeds.subject, rows)).encode()).hexdigest()} -->"
+    if not (picture.exists() and picture.read_bytes().rstrip().endswith(stamp.encode())):
+        content = io.BytesIO()
+        save_plot(rows, content, "svg", speeds.subject)
+        regenerated.stale[picture] = content.getvalue() + f"{stamp}\n".encode()
+    return f"![Tokens a second of {_text(speeds.subject)}]({os.path.relpath(picture, page.parent)})"
+
+
+def _choose(rows: list[Row], patterns: list[str]) -> list[Row]:
+    chosen = []
+    for pattern in patterns or ["*"]:
+        matches = [row for row in rows if fnmatchcase(_label(row), pattern)]
+        if not matches:
+            raise UserError(f"no row matches {pattern!r}; choose from {'; '.join(map(_label, rows))}.")
+        chosen += [row for row in matches if row not in chosen]
+    return chosen
+
+
+def _label(row: Row) -> str:
+    return f"{row.point.table}, {row.point.axis} {row.point.value:,}"
+
+
+def _text(text: str) -> str:
+    return MARKUP.sub(r"\\\g<0>", printable(text))
