@@ -1,25 +1,31 @@
 """Calibrating one model, through the cache."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 
+from gguf import Keys
+
 from ggml_flashrt.calibration import spec, store
-from ggml_flashrt.calibration.measure import input_maxima, weight_amax
 from ggml_flashrt.calibration.samples import Sample, stratified_samples, take_samples
-from ggml_flashrt.calibration.scales import Calibration, Key, reduce_maxima, samples_to_drop_one, scale_of
+from ggml_flashrt.calibration.scales import Calibration, Key, percentile_to_drop_one, samples_to_drop_one
 from ggml_flashrt.checks.text import mixed_text
 from ggml_flashrt.console import notice
 from ggml_flashrt.errors import UserError
-from ggml_flashrt.host.build import BuildRequest, ensure_builds
-from ggml_flashrt.host.probe import Probe
-from ggml_flashrt.models.inspect import check_model
+from ggml_flashrt.host.build import BuildRequest
+from ggml_flashrt.models.inspect import Model, check_model
+from ggml_flashrt.models.tensors import FLOAT_TYPES
 
 SEQUENCE_LENGTH = 512
 PERCENTILE = 99.9
+MAX_SAMPLES = 256
+HELD_OUT_SAMPLES = 4
 
 
 class Calibrator:
-    """Holds a model's latest `calibration`, which is also in the file `path`."""
+    """Holds a model's latest `calibration`, which is also in the file `path`.
+
+    `reference` is the 16-bit original of a quantized model, to compare the logits with as well.
+    """
 
     def __init__(
         self,
@@ -28,29 +34,33 @@ class Calibrator:
         folder: Path | None = None,
         request: BuildRequest | None = None,
         recalibrate_on_first_input: bool = False,
+        reference: Path | str | None = None,
     ) -> None:
         if sequence_length < 1:
             raise UserError(f"the sequence length is {sequence_length}; give 1 or more.")
         self._model = check_model(Path(model))
+        self._reference = None if reference is None else _check_reference(Path(reference), self._model)
         self._hash = store.checkpoint_hash(self._model)
         self._length = sequence_length
         self._request = request
         self._awaits_input = recalibrate_on_first_input
-        self._weight_scales: dict[str, float] = {}
         self.path = store.cache_file(folder, self._hash, sequence_length)
         self.calibration: Calibration | None = None
         self.from_cache = False
+        self.is_quantized = any(tensor.type not in FLOAT_TYPES for tensor in self._model.tensors)
 
     def calibrate(
         self,
         samples: Iterable[Sample] | None = None,
         percentile: float = PERCENTILE,
-        max_samples: int = 256,
+        max_samples: int = MAX_SAMPLES,
         verbose: bool = False,
         recalibrate: bool = False,
+        held_out: Iterable[Sample] | None = None,
     ) -> Calibration:
         """Calibrate on the first `max_samples` samples, or on a built-in prompt if `samples` is None.
 
+        The logits are compared on `held_out`, or else on built-in text.
         `verbose` prints the spread of the samples' maxima. The cache does not hold those, so it measures anew.
         """
         if not 0 <= percentile <= 100:
@@ -59,17 +69,22 @@ class Calibrator:
             raise UserError(f"max_samples is {max_samples}; give 1 or more.")
         source = stratified_samples([mixed_text()], 1, self._length) if samples is None else samples
         taken = take_samples(source, max_samples)
-        count = len(taken)
-        key = Key(self._hash, self._length, store.json_hash(taken), count, float(percentile) if count > 1 else None)
+        if held_out is None:
+            held_out = stratified_samples([mixed_text()], HELD_OUT_SAMPLES, self._length, excluded=taken)
+        unseen = take_samples(held_out, MAX_SAMPLES, "held-out sample")
+        key = Key(
+            self._hash,
+            self._length,
+            store.json_hash(taken),
+            len(taken),
+            float(percentile) if len(taken) > 1 else None,
+            store.json_hash(unseen),
+            store.checkpoint_hash(self._reference) if self._reference else None,
+        )
         cached = None if recalibrate or verbose else store.load(self.path, key)
-        self.calibration = cached or self._measure(key, taken, percentile, verbose)
+        self.calibration = cached or self._measure(key, taken, unseen, verbose)
         self.from_cache = cached is not None
         self._awaits_input &= samples is None
-        if count > 1 and percentile < 100 and count < (needed := samples_to_drop_one(percentile)):
-            notice(
-                f"Warning: percentile {percentile:g} needs {needed:,} samples to drop the largest, and has {count}; "
-                "an outlier still moves the scales."
-            )
         return self.calibration
 
     calibrate_with_real_data = calibrate
@@ -84,22 +99,33 @@ class Calibrator:
     def precision_spec(self) -> dict[str, spec.TensorSpec]:
         if self.calibration is None:
             raise UserError("the model has no scales yet; call calibrate first.")
-        return spec.precision_spec(self.calibration)
+        return spec.precision_spec(self.calibration, self._model)
 
-    def _measure(self, key: Key, samples: Sequence[Sample], percentile: float, verbose: bool) -> Calibration:
+    def _measure(self, key: Key, samples: list[Sample], held_out: list[Sample], verbose: bool) -> Calibration:
+        from ggml_flashrt.calibration.procedure import calibrate_anew  # a cache hit has no time for its imports
+
         store.prepare(self.path)
-        builds = ensure_builds(self._request)
-        maxima = input_maxima(builds, self._model, samples, self._length)
-        if verbose:
-            notice(spec.format_spread(maxima, percentile))
-        probe = Probe(builds.probe)
-        for tensor in self._model.tensors:
-            if tensor.name in maxima and tensor.name not in self._weight_scales:
-                self._weight_scales[tensor.name] = scale_of(weight_amax(probe, tensor))
-        calibration = Calibration(
-            key,
-            {name: scale_of(reduce_maxima(values, percentile)) for name, values in maxima.items()},
-            {name: self._weight_scales[name] for name in maxima},
-        )
+        _warn_of_too_few_samples(key)
+        calibration = calibrate_anew(self._request, self._model, self._reference, key, samples, held_out, verbose)
         store.save(self.path, calibration)
         return calibration
+
+
+def _check_reference(path: Path, model: Model) -> Model:
+    reference = check_model(path)
+    for tensor in reference.tensors:
+        if tensor.type not in FLOAT_TYPES:
+            raise UserError(f"{path} is quantized ({tensor.name} is {tensor.type}); give an F32, F16 or BF16 model.")
+    if reference.metadata.get(Keys.Tokenizer.LIST) != model.metadata.get(Keys.Tokenizer.LIST):
+        raise UserError(f"{path} has another vocabulary than the model; give the model's 16-bit original.")
+    return reference
+
+
+def _warn_of_too_few_samples(key: Key) -> None:
+    if key.percentile is None or key.percentile == 100 or key.samples >= samples_to_drop_one(key.percentile):
+        return
+    notice(
+        f"Warning: percentile {key.percentile:g} drops an outlier only from {samples_to_drop_one(key.percentile):,} "
+        f"samples on, so the largest of these {key.samples} still moves each scale. Give percentile 100 to cover it "
+        f"in full, or {percentile_to_drop_one(key.samples)} to drop it and let more values saturate."
+    )

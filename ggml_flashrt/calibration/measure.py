@@ -1,31 +1,39 @@
 """The largest magnitudes in a model's weights, and in their inputs during a real forward pass."""
 
 import ctypes
-import re
-from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from math import isfinite
 
 import numpy as np
-from tqdm import tqdm
 
-from ggml_flashrt.calibration.samples import Sample
-from ggml_flashrt.checks.identity.worker import THREADS, batches
+from ggml_flashrt.calibration.forward import Runner, Tokens, progress
 from ggml_flashrt.errors import UserError
-from ggml_flashrt.host import binding
-from ggml_flashrt.host.builds import Builds
 from ggml_flashrt.host.probe import Probe
 from ggml_flashrt.models.inspect import Model, StoredTensor
 from ggml_flashrt.models.tensors import BLOCK_SIZES, TYPE_IDS
 
-STEP = 128  # tokens a batch; each gets logits, or the host would skip its last layer and the head
 _PIECE_BLOCKS = 1 << 14
-_SCHEDULER_COPY = re.compile(r"^[^#]*#|#\d+$")  # a weight's copy on another backend is named CUDA0#NAME#0
 _MAX_PRODUCTS = 1 << 14  # in one step
 
 
+@dataclass
+class Product:
+    """What the samples showed of the products with one weight."""
+
+    weight: StoredTensor
+    dense: bool
+    work: int = 0  # multiplications
+    maxima: list[float] = field(default_factory=list)  # its input's amax in each sample
+
+
 class _Entry(ctypes.Structure):
-    _fields_ = (("weight", ctypes.c_char * 256), ("amax", ctypes.c_float))
+    _fields_ = (
+        ("weight", ctypes.c_char * 256),
+        ("amax", ctypes.c_float),
+        ("dense", ctypes.c_bool),
+        ("work", ctypes.c_uint64),
+    )
 
 
 class _Log(ctypes.Structure):
@@ -46,52 +54,34 @@ def weight_amax(probe: Probe, tensor: StoredTensor) -> float:
     return largest
 
 
-def input_maxima(builds: Builds, model: Model, samples: Sequence[Sample], length: int) -> dict[str, list[float]]:
-    """For each weight that is multiplied, the amax of its input in each sample's first `length` tokens."""
-    llama = binding.load_binding(builds, builds.flashrt)
-    probe = Probe(builds.probe)
-    weights = {tensor.name for tensor in model.tensors}
-    maxima = defaultdict(list)
-    with binding.captured_log(llama), binding.load_model(llama, model.files[0]) as loaded:
-        tokenized = [_tokens(loaded, sample, number, length) for number, sample in enumerate(samples, 1)]
-        for number, tokens in enumerate(tqdm(tokenized, "Calibrating", unit="sample", delay=2, leave=False), 1):
-            for name, amax in _forward(loaded, probe, tokens).items():
-                if not isfinite(amax):
-                    raise UserError(
-                        f"sample {number} gives NaN or infinite values at the input of {name}; "
-                        "check the weights before it, or use a BF16 model if this one overflows F16."
-                    )
-                if name in weights:
-                    maxima[name].append(amax)
-    return dict(maxima)
+def watch_products(runner: Runner, model: Model, samples: Sequence[Tokens]) -> dict[str, Product]:
+    """By the name of each weight that is multiplied, in the graph's order."""
+    weights = {tensor.name: tensor for tensor in model.tensors}
+    products: dict[str, Product] = {}
+    for number, tokens in enumerate(progress(samples, "Calibrating"), 1):
+        maxima: dict[str, float] = {}
+        for entry in _entries(runner, tokens):
+            name = entry.weight.decode(errors="replace")
+            if not isfinite(entry.amax):
+                raise UserError(
+                    f"sample {number} gives NaN or infinite values at the input of {name}; "
+                    "check the weights before it, or use a BF16 model if this one overflows F16."
+                )
+            if name in weights:
+                products.setdefault(name, Product(weights[name], entry.dense)).work += entry.work
+                maxima[name] = max(maxima.get(name, 0.0), entry.amax)
+        for name, amax in maxima.items():
+            products[name].maxima.append(amax)
+    return products
 
 
-def _tokens(model: binding.Model, sample: Sample, number: int, length: int) -> Sequence[int]:
-    tokens = (model.tokenize(sample) if isinstance(sample, str) else sample)[:length]
-    if not tokens or min(tokens) < 0 or max(tokens) >= model.n_vocab:
-        raise UserError(f"sample {number} does not fit the vocabulary; give token ids from 0 to {model.n_vocab - 1}.")
-    return tokens
-
-
-def _forward(model: binding.Model, probe: Probe, tokens: Sequence[int]) -> dict[str, float]:
-    """The amax of each product's input over all steps, in the graph's order."""
-    maxima: dict[str, float] = {}
+def _entries(runner: Runner, tokens: Tokens) -> list[_Entry]:
     log = _Log((_Entry * _MAX_PRODUCTS)(), _MAX_PRODUCTS)
-    with model.context(
-        cb_eval=ctypes.cast(probe.library.frt_watch_amax, model.llama.ggml_backend_sched_eval_callback),
-        cb_eval_user_data=ctypes.addressof(log),
-        n_ctx=max(len(tokens), STEP),
-        n_batch=STEP,
-        n_ubatch=STEP,
-        n_threads=THREADS,
-        n_threads_batch=THREADS,
-    ) as context:
-        for batch in batches(tokens, STEP):
-            log.count = 0
-            context.decode(batch)
+    entries: list[_Entry] = []
+    with runner.steps(tokens, "frt_watch_amax", log) as steps:
+        for _logits in steps:
             if log.count > log.capacity:
                 raise UserError(f"the model has over {_MAX_PRODUCTS:,} products a step; calibrate a smaller one.")
-            for entry in log.entries[: log.count]:
-                name = _SCHEDULER_COPY.sub("", entry.weight.decode(errors="replace"))
-                maxima[name] = max(maxima.get(name, 0.0), entry.amax)
-    return maxima
+            entries += map(_Entry.from_buffer_copy, log.entries[: log.count])
+            log.count = 0
+    return entries

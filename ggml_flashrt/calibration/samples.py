@@ -2,7 +2,7 @@
 
 import json
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import TypeVar
@@ -41,38 +41,41 @@ def _document(line: str, place: str) -> str:
     return text
 
 
-def stratified_samples(documents: Iterable[str], count: int, sequence_length: int) -> list[str]:
+def stratified_samples(
+    documents: Iterable[str], count: int, sequence_length: int, excluded: Container[Sample] = ()
+) -> list[str]:
     """`count` pieces, evenly spaced in evenly spread documents; fewer only if the documents have no more."""
     size = sequence_length * PIECE_CHARACTERS_A_TOKEN
-    cut = [pieces for document in documents if (pieces := _pieces(document, size))]
+    cut = [pieces for document in documents if (pieces := _pieces(document, size, excluded))]
     strata = min(len(cut), max(count // 2, 3), count)
-    while strata < len(cut) and sum(map(len, _spread(cut, strata))) < count:
+    while strata < len(cut) and sum(map(len, spread(cut, strata))) < count:
         strata += 1  # short documents cannot fill their shares
-    chosen = _spread(cut, strata)
+    chosen = spread(cut, strata)
     turns = (index for turn in range(count) for index, pieces in enumerate(chosen) if turn < len(pieces))
     taken = list(islice(turns, count))
-    return [piece for index, pieces in enumerate(chosen) for piece in _spread(pieces, taken.count(index))]
+    return [piece for index, pieces in enumerate(chosen) for piece in spread(pieces, taken.count(index))]
 
 
-def _pieces(document: str, size: int) -> list[str]:
-    return [piece for start in range(0, len(document), size) if (piece := document[start : start + size]).strip()]
+def _pieces(document: str, size: int, excluded: Container[Sample]) -> list[str]:
+    pieces = (document[start : start + size] for start in range(0, len(document), size))
+    return [piece for piece in pieces if piece.strip() and piece not in excluded]
 
 
-def _spread(items: Sequence[Item], count: int) -> list[Item]:
+def spread(items: Sequence[Item], count: int) -> list[Item]:
     """The middle item of each of `count` equal parts."""
     return [items[(2 * part + 1) * len(items) // (2 * count)] for part in range(count)]
 
 
-def take_samples(samples: Iterable[Sample], limit: int) -> list[Sample]:
+def take_samples(samples: Iterable[Sample], limit: int, noun: str = "sample") -> list[Sample]:
     """The first `limit` samples, checked. A string is one sample."""
     source = [samples] if isinstance(samples, str) else samples
-    taken = [_checked(sample, number) for number, sample in enumerate(islice(source, limit), 1)]
+    taken = [_checked(sample, f"{noun} {number}") for number, sample in enumerate(islice(source, limit), 1)]
     if not taken:
-        raise UserError("there are no samples; give at least one text or list of token ids.")
+        raise UserError(f"there are no {noun}s; give at least one text or list of token ids.")
     return taken
 
 
-def _checked(sample: Sample, number: int) -> Sample:
+def _checked(sample: Sample, label: str) -> Sample:
     if isinstance(sample, str):
         # JSON can hold half of a surrogate pair, which UTF-8 cannot.
         sample = sample.encode(errors="replace").decode() if sample.strip() else ""
@@ -80,7 +83,7 @@ def _checked(sample: Sample, number: int) -> Sample:
         try:
             sample = [operator.index(token) for token in sample]
         except TypeError as error:
-            raise UserError(f"sample {number} is neither text nor whole token ids; give one of those.") from error
+            raise UserError(f"{label} is neither text nor whole token ids; give one of those.") from error
     if not sample:
-        raise UserError(f"sample {number} is empty; leave it out.")
+        raise UserError(f"{label} is empty; leave it out.")
     return sample

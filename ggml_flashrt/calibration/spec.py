@@ -7,6 +7,7 @@ import numpy as np
 from tabulate import tabulate
 
 from ggml_flashrt.calibration.scales import Calibration, reduce_maxima
+from ggml_flashrt.models.inspect import Model
 
 FP8_TYPE = "F8_E4M3"
 
@@ -20,14 +21,20 @@ class TensorSpec:
     percentile: float | None
 
 
-def precision_spec(calibration: Calibration) -> dict[str, TensorSpec]:
-    """Each weight under its name, and its input under `NAME:input`. A weight is measured once, on no sample."""
+def precision_spec(calibration: Calibration, model: Model) -> dict[str, TensorSpec]:
+    """Each weight under its name, and its input under `NAME:input`. A weight is measured once, on no sample.
+
+    A product that does not run in FP8 has the types that it has in the host's graph.
+    """
     key = calibration.key
     method = "single_frame" if key.percentile is None else "percentile"
+    stored_types = {tensor.name: tensor.type for tensor in model.tensors}
+    in_fp8 = set(calibration.in_fp8)
     spec = {}
     for name, scale in calibration.activation_scales.items():
-        spec[name] = TensorSpec(FP8_TYPE, calibration.weight_scales[name], "single_frame", 0, None)
-        spec[f"{name}:input"] = TensorSpec(FP8_TYPE, scale, method, key.samples, key.percentile)
+        weight_type, input_type = (FP8_TYPE, FP8_TYPE) if name in in_fp8 else (stored_types[name], "F32")
+        spec[name] = TensorSpec(weight_type, calibration.weight_scales[name], "single_frame", 0, None)
+        spec[f"{name}:input"] = TensorSpec(input_type, scale, method, key.samples, key.percentile)
     return spec
 
 

@@ -3,9 +3,10 @@
 import hashlib
 import json
 import os
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from pathlib import Path
 
+from ggml_flashrt.calibration.fidelity import Fidelity
 from ggml_flashrt.calibration.scales import Calibration, Key
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.files import atomic_output, require_writable
@@ -57,22 +58,19 @@ def save(path: Path, calibration: Calibration) -> None:
 
 
 def load(path: Path, key: Key) -> Calibration | None:
-    """The calibration in `path`, if the file is what `save` would write for `key` and those scales."""
+    """The calibration in `path`, if the file is what `save` would write for `key` and those results."""
     try:
         stored = json.loads(path.read_bytes())
-        calibration = Calibration(key, dict(stored["activation_scales"]), dict(stored["weight_scales"]))
+        fidelity = {name: Fidelity(**figures) for name, figures in stored["fidelity"].items()}
+        content = stored | {"key": key, "fidelity": fidelity}
+        calibration = Calibration(*(content[field.name] for field in fields(Calibration)))
         return calibration if stored == _document(calibration) else None
-    except (OSError, ValueError, KeyError, TypeError):
+    except (OSError, ValueError, AttributeError, KeyError, TypeError):
         return None
 
 
 def _document(calibration: Calibration) -> dict[str, object]:
-    content = {
-        "format": FORMAT,
-        "version": FORMAT_VERSION,
-        **asdict(calibration.key),
-        "activation_scales": calibration.activation_scales,
-        "weight_scales": calibration.weight_scales,
-        "alphas": calibration.alphas,
-    }
+    results = asdict(calibration)
+    key = results.pop("key")
+    content = {"format": FORMAT, "version": FORMAT_VERSION, **key, **results, "alphas": calibration.alphas}
     return content | {"checksum": json_hash(content)}

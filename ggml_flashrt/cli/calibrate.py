@@ -4,11 +4,15 @@ from pathlib import Path
 
 import click
 
-from ggml_flashrt.calibration.calibrator import PERCENTILE, SEQUENCE_LENGTH, Calibrator
+from ggml_flashrt.calibration.calibrator import HELD_OUT_SAMPLES, MAX_SAMPLES, PERCENTILE, SEQUENCE_LENGTH, Calibrator
+from ggml_flashrt.calibration.report import report_lines, shortfalls
 from ggml_flashrt.calibration.samples import read_documents, stratified_samples
 from ggml_flashrt.calibration.spec import format_spec
 from ggml_flashrt.calibration.store import DEFAULT_FOLDER, FOLDER_VARIABLE
+from ggml_flashrt.checks.text import mixed_text
 from ggml_flashrt.cli.options import PATH, build_options
+from ggml_flashrt.console import notice
+from ggml_flashrt.errors import UserError
 from ggml_flashrt.host.build import BuildRequest
 
 COUNT = click.IntRange(min=1)
@@ -29,6 +33,22 @@ COUNT = click.IntRange(min=1)
 @click.option("--percentile", type=float, default=PERCENTILE, help="Of the samples' maxima; 100 is the largest.")
 @click.option("--sequence-length", type=COUNT, default=SEQUENCE_LENGTH, metavar="N", help="Most tokens in a sample.")
 @click.option(
+    "--held-out",
+    "held_out_files",
+    type=PATH,
+    multiple=True,
+    metavar="TEXT",
+    help="Compare the logits on this file, not on what the samples leave of -f. May be repeated.",
+)
+@click.option(
+    "--held-out-samples",
+    type=click.IntRange(1, MAX_SAMPLES),
+    default=HELD_OUT_SAMPLES,
+    metavar="N",
+    help="How many pieces to compare the logits on.",
+)
+@click.option("--reference", type=PATH, metavar="MODEL", help="Also compare with this 16-bit original of the model.")
+@click.option(
     "--folder", type=PATH, metavar="DIR", help=f"Keep the scales here, not in ${FOLDER_VARIABLE} or {DEFAULT_FOLDER}."
 )
 @click.option("--recalibrate", is_flag=True, help="Measure even if the scales are in the cache.")
@@ -42,23 +62,44 @@ def calibrate(
     samples: int,
     percentile: float,
     sequence_length: int,
+    held_out_files: tuple[Path, ...],
+    held_out_samples: int,
+    reference: Path | None,
     folder: Path | None,
     recalibrate: bool,
     table: bool,
     verbose: bool,
 ) -> None:
-    """Find static FP8 scales, which no kernel reads yet.
+    """Find static FP8 scales, and measure what they would do to the logits.
 
-    Runs pieces of text through the model, and saves an E4M3 scale for each weight matrix and for its input. The
-    scales change neither the speed nor the output of any other command.
+    Runs pieces of text through the model, saves an E4M3 scale for each weight matrix and for its input, and lists the
+    products that must stay in 16 bits. FP8 is emulated on the CPU: no kernel reads the scales yet, so they change
+    neither the speed nor the output of any other command.
     """
-    calibrator = Calibrator(model, sequence_length, folder, request)
-    documents = [document for file in files for document in read_documents(file)]
-    pieces = stratified_samples(documents, samples, sequence_length) if files else None
-    calibration = calibrator.calibrate(pieces, percentile, samples, verbose, recalibrate)
+    calibrator = Calibrator(model, sequence_length, folder, request, reference=reference)
+    documents = _documents(files)
+    pieces = stratified_samples(documents or [mixed_text()], samples if files else 1, sequence_length)
+    source = ", ".join(map(str, held_out_files or files))
+    unseen = stratified_samples(_documents(held_out_files) or documents, held_out_samples, sequence_length, pieces)
+    if not unseen:
+        if held_out_files:
+            raise UserError(f"all of {source} is among the samples; give --held-out other text.")
+        source = "the built-in text"
+        unseen = stratified_samples([mixed_text()], held_out_samples, sequence_length, pieces)
+    calibration = calibrator.calibrate(pieces, percentile, samples, verbose, recalibrate, unseen)
     if table:
         click.echo(format_spec(calibrator.precision_spec) + "\n")
     count = calibration.key.samples
     data = f"{count} sample{'s' * (count > 1)}" if files else "the built-in prompt"
     verb = "Reused" if calibrator.from_cache else "Wrote"
     click.echo(f"{verb} {calibrator.path}: scales for {len(calibration.weight_scales)} products, from {data}")
+    for line in report_lines(calibration, source):
+        click.echo(line)
+    if calibrator.is_quantized and reference is None:
+        click.echo("This model is quantized already. For the whole loss, give its 16-bit original as --reference.")
+    for warning in shortfalls(calibration):
+        notice(f"Warning: {warning}")
+
+
+def _documents(files: tuple[Path, ...]) -> list[str]:
+    return [document for file in files for document in read_documents(file)]

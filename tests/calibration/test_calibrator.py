@@ -1,63 +1,35 @@
 """Calibration of tiny models, against numpy, and its cache."""
 
 import json
-import shutil
 from itertools import count
 
 import numpy as np
 import pytest
-from gguf import GGUFReader, quants
 
 from ggml_flashrt.calibration import store
 from ggml_flashrt.calibration.calibrator import Calibrator
-from ggml_flashrt.calibration.measure import STEP
+from ggml_flashrt.calibration.forward import STEP
 from ggml_flashrt.calibration.spec import TensorSpec
 from ggml_flashrt.errors import UserError
-from ggml_flashrt.host.build import PREBUILT_VARIABLE
 from ggml_flashrt.models.inspect import check_model
-from ggml_flashrt.models.presets import PRESETS
 
 QUERY = "blk.0.attn_q.weight"
 SAMPLES = [[5, 6], [7, 8], [9, 10]]
 
-
-@pytest.fixture(autouse=True)
-def folder(host, tmp_path, monkeypatch):
-    monkeypatch.setenv(PREBUILT_VARIABLE, str(host.root))
-    monkeypatch.setenv(store.FOLDER_VARIABLE, str(tmp_path / "scales"))
-    return tmp_path / "scales"
+pytestmark = pytest.mark.usefixtures("folder")
 
 
 @pytest.fixture(scope="module")
-def model(tiny_model):
-    return tiny_model("llama")
-
-
-@pytest.fixture(scope="module")
-def weights(model):
-    return {tensor.name: quants.dequantize(tensor.data, tensor.tensor_type) for tensor in GGUFReader(model).tensors}
-
-
-@pytest.fixture(scope="module")
-def query_amax(weights):
-    """For each token, the amax of the first layer's normed embedding."""
-    rows = weights["token_embd.weight"]
-    rms = np.sqrt((rows**2).mean(1, keepdims=True) + PRESETS["llama-tiny"].rms_epsilon)
-    return np.abs(rows / rms * weights["blk.0.attn_norm.weight"]).max(1)
-
-
-def altered(model, path, name, value):
-    """A copy of the model in which every byte of one tensor is `value`."""
-    tensor = next(tensor for tensor in check_model(model).tensors if tensor.name == name)
-    np.memmap(shutil.copy(model, path), np.uint8, "r+", tensor.offset, tensor.nbytes)[:] = value
-    return path
+def query_amax(weights, normed_embeddings):
+    """For each token, the amax of the first layer's input."""
+    return np.abs(normed_embeddings * weights["blk.0.attn_norm.weight"]).max(1)
 
 
 @pytest.mark.parametrize("position", [0, STEP])
 def test_scales_match_numpy_over_all_steps(model, weights, query_amax, position):
     tokens = np.full(STEP + 1, query_amax.argmin())
     tokens[position] = query_amax.argmax()
-    calibration = Calibrator(model).calibrate([tokens])
+    calibration = Calibrator(model).calibrate([tokens], held_out=SAMPLES)
     assert calibration.activation_scales[QUERY] == pytest.approx(query_amax.max() / 448, rel=1e-5)
     matrices = {name: values for name, values in weights.items() if values.ndim == 2 and "embd" not in name}
     assert calibration.weight_scales == {name: np.abs(m).max() / np.float32(448) for name, m in matrices.items()}
@@ -66,12 +38,14 @@ def test_scales_match_numpy_over_all_steps(model, weights, query_amax, position)
 def test_experts_and_a_tied_head_get_scales(tiny_model):
     path = tiny_model("granitemoe")
     matrices = {tensor.name for tensor in check_model(path).tensors if len(tensor.shape) > 1}
-    assert set(Calibrator(path).calibrate(SAMPLES[:1]).alphas) == matrices
+    calibration = Calibrator(path, 8).calibrate(SAMPLES[:1])
+    assert set(calibration.alphas) == matrices
+    assert {name for name in matrices if "_exps" in name or "embd" in name} <= set(calibration.not_covered)
 
 
 @pytest.mark.parametrize(("percentile", "warns"), [(50, False), (99.9, True), (100, False)])
 def test_percentile_of_an_endless_iterable(model, query_amax, capsys, percentile, warns):
-    calibrator = Calibrator(model)
+    calibrator = Calibrator(model, 8)
     calibrator.calibrate_with_real_data(([token] for token in count(5)), percentile, max_samples=3, verbose=True)
     scale = pytest.approx(np.percentile(query_amax[5:8], percentile) / 448, rel=1e-5)
     assert calibrator.precision_spec[f"{QUERY}:input"] == TensorSpec("F8_E4M3", scale, "percentile", 3, percentile)
@@ -89,9 +63,11 @@ def test_the_first_real_input_replaces_the_prompt_once(model, query_amax):
     assert calibrator.precision_spec[f"{QUERY}:input"].method == "single_frame"
 
 
-@pytest.mark.parametrize("change", [{"samples": SAMPLES[:2]}, {"percentile": 50}, {"recalibrate": True}])
+@pytest.mark.parametrize(
+    "change", [{"samples": SAMPLES[:2]}, {"percentile": 50}, {"held_out": [[4]]}, {"recalibrate": True}]
+)
 def test_only_the_same_request_is_reused(model, change):
-    first, calibrator = Calibrator(model).calibrate(SAMPLES), Calibrator(model)
+    first, calibrator = Calibrator(model, 8).calibrate(SAMPLES), Calibrator(model, 8)
     assert calibrator.calibrate(SAMPLES) == first
     assert calibrator.from_cache
     calibrator.calibrate(**{"samples": SAMPLES} | change)
@@ -99,7 +75,7 @@ def test_only_the_same_request_is_reused(model, change):
 
 
 def test_damage_and_other_versions_are_not_reused(model, monkeypatch):
-    calibrator = Calibrator(model)
+    calibrator = Calibrator(model, 8)
     calibration = calibrator.calibrate(SAMPLES[:1])
     path, good = calibrator.path, calibrator.path.read_text()
     for damaged in (good[:-20], "[]", good.replace(QUERY, "other"), good.replace('"version": 1', '"version": 2')):
@@ -107,12 +83,12 @@ def test_damage_and_other_versions_are_not_reused(model, monkeypatch):
         assert store.load(path, calibration.key) is None
     assert calibrator.calibrate(SAMPLES[:1]) == calibration
     assert path.read_text() == good
-    monkeypatch.setattr(store, "FORMAT_VERSION", 2)
+    monkeypatch.setattr(store, "FORMAT_VERSION", 3)
     assert store.load(path, calibration.key) is None
 
 
-def test_a_fine_tune_and_another_length_have_their_own_files(model, tmp_path):
-    tuned = altered(model, tmp_path / "tuned.gguf", "blk.2.ffn_up.weight", 1)
+def test_a_fine_tune_and_another_length_have_their_own_files(model, altered):
+    tuned = altered(1, "blk.2.ffn_up.weight")
     assert tuned.read_bytes()[: store.HEAD_BYTES] == model.read_bytes()[: store.HEAD_BYTES]
     assert len({Calibrator(model).path, Calibrator(tuned).path, Calibrator(model, 8).path}) == 3
 
@@ -122,12 +98,12 @@ def test_a_fine_tune_and_another_length_have_their_own_files(model, tmp_path):
 )
 def test_bad_samples(model, folder, samples, cause):
     with pytest.raises(UserError, match=cause):
-        Calibrator(model).calibrate(samples)
+        Calibrator(model, 8).calibrate(samples)
     assert not list(folder.glob("*"))
 
 
-def test_non_finite_activations_name_the_place(model, tmp_path, folder):
-    broken = altered(model, tmp_path / "nan.gguf", "output_norm.weight", 0xFF)
+def test_non_finite_activations_name_the_place(altered, folder):
+    broken = altered(0xFF, "output_norm.weight")
     with pytest.raises(UserError, match=r"NaN or infinite values at the input of output\.weight"):
         Calibrator(broken).calibrate(SAMPLES)
     assert not list(folder.glob("*"))
@@ -142,6 +118,10 @@ def test_the_command_writes_then_reuses(run, model, tmp_path, folder):
     assert (path.name, stored["samples"]) == (f"{stored['checkpoint_hash']}_Se8.json", 2)
     again = run(*line, "--table").stdout
     assert f"Reused {path}" in again
+    figures = stored["fidelity"]["fp8_to_model"]
+    assert f"{figures['cosine']:.5f}" in again
+    assert f"{figures['largest_difference']:.3g}" in again
+    assert "give its 16-bit original as --reference" in again
     assert f"{stored['activation_scales'][QUERY]:g}" in again
 
 
@@ -153,6 +133,7 @@ def test_the_command_writes_then_reuses(run, model, tmp_path, folder):
         ('"a"\n{"text": NaN}', (), "line 2"),
         ("words", (), "not JSON"),
         ('"a"', ("--percentile", "nan"), "0 to 100"),
+        ('"a"', ("--held-out", "a.jsonl"), "among the samples"),
         ('"a"', ("--folder", "a.jsonl"), "cannot make"),
     ],
 )

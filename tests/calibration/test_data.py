@@ -1,12 +1,9 @@
-"""Choosing samples, and the arithmetic of scales."""
+"""Choosing samples, and reducing their maxima."""
 
-import ctypes
-
-import numpy as np
 import pytest
 
 from ggml_flashrt.calibration.samples import read_documents, stratified_samples
-from ggml_flashrt.calibration.scales import Calibration, Key, reduce_maxima, samples_to_drop_one, scale_of
+from ggml_flashrt.calibration.scales import percentile_to_drop_one, reduce_maxima, samples_to_drop_one
 
 
 @pytest.mark.parametrize(
@@ -38,13 +35,13 @@ def test_the_fewest_samples_that_drop_an_outlier(percentile):
     assert reduce_maxima([1] * (needed - 2) + [1e6], percentile) > 2
 
 
-def test_scales_and_alphas_have_the_bits_of_c(tmp_path, compile_library):
-    (tmp_path / "fp8.c").write_text(
-        "float scale(float amax) { return amax / 448.0f > 1e-12f ? amax / 448.0f : 1e-12f; }\n"
-        "float alpha(float input, float weight) { return scale(input) * scale(weight); }\n"
-    )
-    library = ctypes.CDLL(compile_library(tmp_path / "fp8.c", tmp_path / "fp8.so"))
-    alpha = ctypes.CFUNCTYPE(*[ctypes.c_float] * 3)(("alpha", library))
-    for first, second in [(0, 448), *np.exp(np.random.default_rng(0).uniform(-25, 12, (200, 2)))]:
-        calibration = Calibration(Key("", 1, "", 1, None), {"w": scale_of(first)}, {"w": scale_of(second)})
-        assert calibration.alphas == {"w": alpha(first, second)}
+@pytest.mark.parametrize("samples", [2, 3, 8, 64, 256])
+def test_the_highest_percentile_that_drops_an_outlier(samples):
+    maxima, percentile = [1] * (samples - 1) + [1e6], percentile_to_drop_one(samples)
+    assert reduce_maxima(maxima, percentile) == pytest.approx(1)
+    assert reduce_maxima(maxima, percentile + 1) > 2
+
+
+def test_held_out_pieces_avoid_the_samples():
+    documents = ["0-0 0-1 0-2 ", "1-0 0-1 "]
+    assert stratified_samples(documents, 8, 1, excluded=["0-1 ", "1-0 "]) == ["0-0 ", "0-2 "]

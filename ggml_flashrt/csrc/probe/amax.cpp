@@ -7,10 +7,13 @@
 
 #include "ggml-backend.h"
 #include "probe/probe.h"
+#include "probe/weight_name.h"
 
 struct frt_input_amax {
     char weight[256]; // the name of a product's first operand
     float amax;       // of its second
+    bool dense;       // one matrix meets every token, as it does not among experts
+    uint64_t work;    // multiplications
 };
 
 // Products in the order in which they ran. `count` goes on past `capacity`, so the caller can tell.
@@ -66,8 +69,11 @@ PROBE_API bool frt_watch_amax(ggml_tensor * node, bool ask, void * state) {
     frt_amax_log & log = *static_cast<frt_amax_log *>(state);
     if (log.count < log.capacity) {
         frt_input_amax & entry = log.entries[log.count];
-        std::snprintf(entry.weight, sizeof(entry.weight), "%s", node->src[0]->name);
+        const std::string_view name = weight_name(node->src[0]);
+        std::snprintf(entry.weight, sizeof(entry.weight), "%.*s", int(name.size()), name.data());
         entry.amax = amax;
+        entry.dense = node->op == GGML_OP_MUL_MAT && ggml_is_matrix(node->src[0]);
+        entry.work = input->ne[0] * ggml_nelements(node);
     }
     log.count += 1;
     return true;
