@@ -25,3 +25,12 @@ string(APPEND CMAKE_EXE_LINKER_FLAGS " -Wl,--allow-shlib-undefined")
 
 add_subdirectory("${FLASHRT_HOST_DIR}" host)
 add_subdirectory(ggml_flashrt/csrc/probe probe)
+
+# A CPU build serves the checks and is never timed, so what lies around llama and ggml is compiled the quick way.
+if(NOT GGML_CUDA)
+    foreach(target IN ITEMS cpp-httplib llama-common llama-server-impl mtmd server-context test-backend-ops)
+        if(TARGET ${target})
+            target_compile_options(${target} PRIVATE -O1)
+        endif()
+    endforeach()
+endif()
