@@ -13,7 +13,6 @@ from ggml_flashrt.console import notice
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.host.build import BuildRequest
 from ggml_flashrt.models.inspect import Model, check_model
-from ggml_flashrt.models.tensors import FLOAT_TYPES
 
 SEQUENCE_LENGTH = 512
 PERCENTILE = 99.9
@@ -47,7 +46,7 @@ class Calibrator:
         self.path = store.cache_file(folder, self._hash, sequence_length)
         self.calibration: Calibration | None = None
         self.from_cache = False
-        self.is_quantized = any(tensor.type not in FLOAT_TYPES for tensor in self._model.tensors)
+        self.is_quantized = bool(self._model.quantized_types)
 
     def calibrate(
         self,
@@ -113,9 +112,7 @@ class Calibrator:
 
 def _check_reference(path: Path, model: Model) -> Model:
     reference = check_model(path)
-    for tensor in reference.tensors:
-        if tensor.type not in FLOAT_TYPES:
-            raise UserError(f"{path} is quantized ({tensor.name} is {tensor.type}); give an F32, F16 or BF16 model.")
+    reference.require_unquantized()
     if reference.metadata.get(Keys.Tokenizer.LIST) != model.metadata.get(Keys.Tokenizer.LIST):
         raise UserError(f"{path} has another vocabulary than the model; give the model's 16-bit original.")
     return reference

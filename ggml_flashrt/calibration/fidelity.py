@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ggml_flashrt.checks.quality.distance import kl_divergence
+from ggml_flashrt.checks.quality.distance import cosines_of_sums, kl_divergence
 
 TARGET_COSINE = 0.998
 TARGET_SHARE = 0.8  # of the blocks' work, in FP8
@@ -28,11 +28,9 @@ class Fidelity:
 
 
 def cosines(reference: np.ndarray, logits: np.ndarray) -> np.ndarray:
-    """One for each position. Rows of zeros agree with each other, and with nothing else."""
+    """One for each position."""
     pairs = ((reference, logits), (reference, reference), (logits, logits))
-    products, theirs, ours = (np.einsum("ij,ij->i", *pair, dtype=np.float64) for pair in pairs)
-    norms = np.sqrt(theirs * ours)
-    return np.divide(products, norms, out=(theirs == ours).astype(float), where=norms > 0)
+    return cosines_of_sums(*(np.einsum("ij,ij->i", *pair, dtype=np.float64) for pair in pairs))
 
 
 def position_figures(reference: np.ndarray, logits: np.ndarray) -> np.ndarray:

@@ -21,8 +21,6 @@ from ggml_flashrt.cli.throughput import list_option
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.models.inspect import check_model
 
-UNQUANTIZED = {"F32", "F16", "BF16"}
-
 
 @click.group(context_settings={"show_default": True})
 def quality() -> None:
@@ -50,8 +48,7 @@ def logits(
     if positions > contexts[0]:
         raise UserError(f"a context of {contexts[0]} does not have {positions} positions; give fewer --positions.")
     check_model(path)
-    if quantized := {tensor.type for tensor in check_model(reference).tensors} - UNQUANTIZED:
-        raise UserError(f"{reference} has {min(quantized)} tensors; give a reference in BF16, F16 or F32.")
+    check_model(reference).require_unquantized()
     text = read_text_file(file) if file else mixed_text()
     rig = options.open_rig()
     if not rig.builds.devices:

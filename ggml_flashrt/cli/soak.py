@@ -14,7 +14,7 @@ from ggml_flashrt.checks.stats import STATS_ON, fire_counts, format_counts
 from ggml_flashrt.cli.entry import conclude
 from ggml_flashrt.cli.options import NO_GPU, PATH, CheckOptions, check_options
 from ggml_flashrt.errors import UserError
-from ggml_flashrt.host.server import running_server
+from ggml_flashrt.host.server import gpu_flags, running_server
 from ggml_flashrt.models.inspect import check_model
 
 SECONDS = click.IntRange(1, 7 * 24 * 3600)
@@ -55,7 +55,7 @@ def soak(
     from ggml_flashrt.checks.soak.run import run_soak
 
     traffic = Traffic(clients, longest, generated, seed)
-    flags = ("-ngl", "99", "-fa", "on", "-c", str(clients * traffic.request_tokens), *flags)
+    flags = (*gpu_flags(clients * traffic.request_tokens), *flags)
     rig = options.open_rig()
     build, devices = rig.builds.flashrt, rig.builds.devices
     click.echo(f"{path.name} on {devices[0].name if devices else 'the CPU'}: llama-server {' '.join(flags)}")

@@ -24,6 +24,11 @@ POLL_SECONDS = 0.02
 _DIRECT = build_opener(ProxyHandler({}))  # a proxy in the environment cannot reach this machine's loopback
 
 
+def gpu_flags(context: int) -> tuple[str, ...]:
+    """The flags with which a check's server runs a whole model on the GPU."""
+    return ("-ngl", "99", "-fa", "on", "-c", str(context))
+
+
 class Server:
     """A running server. Its log stays readable after it has stopped, and then has the overlay's fire counts."""
 

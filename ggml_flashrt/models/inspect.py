@@ -9,7 +9,7 @@ from gguf import Keys
 
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.models.metadata import Cursor, Metadata, alignment, decode_scalar, integer
-from ggml_flashrt.models.tensors import TYPE_IDS, Tensor
+from ggml_flashrt.models.tensors import FLOAT_TYPES, TYPE_IDS, Tensor
 
 _TYPE_NAMES = {number: name for name, number in TYPE_IDS.items()}
 _SHARD_SUFFIX = re.compile(r"-\d{5}-of-\d{5}\.gguf$")
@@ -32,6 +32,15 @@ class Model:
     @property
     def file_bytes(self) -> int:
         return sum(file.stat().st_size for file in self.files)
+
+    @property
+    def quantized_types(self) -> set[str]:
+        return {tensor.type for tensor in self.tensors} - set(FLOAT_TYPES)
+
+    def require_unquantized(self) -> None:
+        if types := self.quantized_types:
+            fix = "give a reference in BF16, F16 or F32"
+            raise UserError(f"{self.files[0]} is quantized, with {min(types)} tensors; {fix}.")
 
     def require_nvfp4(self) -> None:
         if all(tensor.type != "NVFP4" for tensor in self.tensors):

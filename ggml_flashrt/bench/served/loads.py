@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ggml_flashrt.errors import UserError
+from ggml_flashrt.host.server import gpu_flags
 from ggml_flashrt.models.inspect import Model
 from ggml_flashrt.models.metadata import integer
 
@@ -68,4 +69,4 @@ def _slot_context(loads: Sequence[Load]) -> int:
 
 
 def _flags(context: int, *others: str) -> tuple[str, ...]:
-    return ("-ngl", "99", "-fa", "on", "-c", str(context), *others)
+    return (*gpu_flags(context), *others)

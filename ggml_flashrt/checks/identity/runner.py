@@ -1,6 +1,5 @@
 """Starting workers and collecting their traces."""
 
-import os
 import pickle
 import subprocess
 import sys
@@ -10,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ggml_flashrt.checks.identity.job import CASE_MARK, Job, Trace
+from ggml_flashrt.checks.process import python_path
 from ggml_flashrt.checks.rig import Rig, describe_exit
 from ggml_flashrt.checks.stats import STATS_ON, fire_counts
 from ggml_flashrt.errors import UserError
@@ -38,7 +38,7 @@ def run_both(rig: Rig, job: Job, side_by_side: bool) -> list[tuple[Trace, Trace]
 @contextmanager
 def _worker(rig: Rig, build: Path, job: Job, switches: Mapping[str, str]) -> Iterator[Callable[[], list[Trace]]]:
     """Start a worker, and yield the function that waits for its traces."""
-    environment = rig.environment(build, {**switches, **EXACT_SWITCHES}) | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    environment = rig.environment(build, {**switches, **EXACT_SWITCHES}) | python_path()
     with tempfile.TemporaryDirectory() as name, Path(name, "log").open("wb") as log:
         folder = Path(name)
         (folder / "job").write_bytes(pickle.dumps((job, build)))

@@ -31,6 +31,12 @@ def is_finite(values: np.ndarray) -> bool:
     return all((np.abs(chunk) <= np.finfo(np.float32).max).all() for chunk in _chunks(values))
 
 
+def cosines_of_sums(products: np.ndarray, their_squares: np.ndarray, our_squares: np.ndarray) -> np.ndarray:
+    """A vector that is zero on both sides agrees; one that is zero on one side does not."""
+    norms = np.sqrt(their_squares * our_squares)
+    return np.divide(products, norms, out=(their_squares == our_squares).astype(float), where=norms > 0)
+
+
 def measure(reference: np.ndarray, values: np.ndarray, loss: Loss) -> tuple[Distance, np.ndarray]:
     """The distance, and the loss of each sample."""
     losses, largest = [], 0.0
@@ -39,10 +45,7 @@ def measure(reference: np.ndarray, values: np.ndarray, loss: Loss) -> tuple[Dist
         losses.append(loss(theirs, ours))
         largest = max(largest, float(np.abs(ours - theirs).max()))
         sums += [terms.reshape(-1, sums.shape[1]).sum(axis=0) for terms in (theirs * ours, theirs**2, ours**2)]
-    products, their_squares, our_squares = sums
-    norms = np.sqrt(their_squares * our_squares)
-    # A dimension that is zero on both sides agrees; one that is zero on one side does not.
-    cosines = np.divide(products, norms, out=(their_squares == our_squares).astype(float), where=norms > 0)
+    cosines = cosines_of_sums(*sums)
     each = np.concatenate(losses)
     return Distance(float(each.mean()), largest, float(cosines.mean()), float(cosines.min())), each
 

@@ -1,27 +1,24 @@
 """One run of the windows of one level, and what it showed."""
 
-import os
-import pickle
 import re
 import signal
-import subprocess
-import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from ggml_flashrt.checks.identity.job import Trace
 from ggml_flashrt.checks.identity.runner import EXACT_SWITCHES
+from ggml_flashrt.checks.process import ProcessFailed, call_in_environment
 from ggml_flashrt.checks.reference_lines import Findings
 from ggml_flashrt.checks.reference_runs import REFERENCE_ON, Run
 from ggml_flashrt.checks.rig import Rig, describe_exit
 from ggml_flashrt.checks.stats import fire_counts
-from ggml_flashrt.doctor.selfcheck.job import MARK, SUBJECTS, TRACES, Job, model_path
+from ggml_flashrt.doctor.selfcheck.job import HANG_SECONDS, MARK, SUBJECTS, model_path
+from ggml_flashrt.doctor.selfcheck.worker import run_subjects
 from ggml_flashrt.models.presets import PRESETS
 from ggml_flashrt.models.synth import synthesize
 
-HANG_SECONDS = 30
 LEVEL_SWITCHES = {"exact": EXACT_SWITCHES, "reordered": REFERENCE_ON}
 LEFT_UNCHECKED = re.compile(r"flashrt: no GPU memory.*")
 FROM_OUTSIDE = (signal.SIGHUP, signal.SIGINT, signal.SIGKILL, signal.SIGTERM)  # such as the kernel's, short of memory
@@ -72,28 +69,26 @@ class Bench:
         environment = self._rig.environment(build, {})
         for name in self._rig.variables().keys() - {*self._rig.settings, "CUDA_VISIBLE_DEVICES"}:
             del environment[name]
-        environment |= {**switches, **LEVEL_SWITCHES[level], "PYTHONPATH": os.pathsep.join(sys.path)}
-        (self._folder / "job").write_bytes(pickle.dumps(Job(build, level, SUBJECTS, HANG_SECONDS)))
-        done = subprocess.run(
-            [sys.executable, "-P", "-m", f"{__package__}.worker", self._folder],
-            env=environment,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.PIPE,
-            text=True,
-            errors="replace",
-        )
-        log = done.stderr
-        if starved := LEFT_UNCHECKED.search(log) or (done.returncode and STARVED.search(log)):
-            raise CouldNotRun(starved[0].strip())
-        if -done.returncode in FROM_OUTSIDE:
-            raise CouldNotRun(f"its process was ended by {signal.Signals(-done.returncode).name}")
-        if done.returncode == -signal.SIGALRM:
-            return log, [], f"hung for {HANG_SECONDS} s"
-        if done.returncode != 0:
-            ending = "\n".join(line for line in log.split(MARK)[-1].splitlines() if not line.startswith("frt-"))
-            return log, [], f"crashed: {describe_exit(done.returncode, ending)}"
-        return log, pickle.loads((self._folder / TRACES).read_bytes()), None
+        environment |= {**switches, **LEVEL_SWITCHES[level]}
+        try:
+            done = call_in_environment(environment, partial(run_subjects, build, self._folder, level, SUBJECTS))
+        except ProcessFailed as failure:
+            return failure.log, [], _describe_failure(failure.status, failure.log)
+        if unchecked := LEFT_UNCHECKED.search(done.log):
+            raise CouldNotRun(unchecked[0].strip())
+        return done.log, done.result, None
+
+
+def _describe_failure(status: int, log: str) -> str:
+    """What a worker did, unless the cause lies outside it."""
+    if starved := LEFT_UNCHECKED.search(log) or STARVED.search(log):
+        raise CouldNotRun(starved[0].strip())
+    if -status in FROM_OUTSIDE:
+        raise CouldNotRun(f"its process was ended by {signal.Signals(-status).name}")
+    if status == -signal.SIGALRM:
+        return f"hung for {HANG_SECONDS} s"
+    ending = "\n".join(line for line in log.split(MARK)[-1].splitlines() if not line.startswith("frt-"))
+    return f"crashed: {describe_exit(status, ending)}"
 
 
 def _judge_bits(log: str, stock: list[Trace], flashrt: list[Trace]) -> Outcome:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 MARK = "frt-selfcheck "  # starts each subject's part of a worker's log
-TRACES = "traces"
+HANG_SECONDS = 30  # for one subject
 POSITIONS = 32  # the host runs the first step directly, captures the second as a CUDA graph, and replays the rest
 # Each trial has a context of its own, and each batch is its sequences and their tokens each: 135 tokens, 9 and 127.
 TRIALS = (((9, 15), (9, 1)), ((1, 127),))
@@ -26,14 +26,6 @@ SUBJECTS = (
     Subject("llama-tiny"),
     Subject("granitemoe-tiny"),
 )
-
-
-@dataclass(frozen=True)
-class Job:
-    build: Path
-    level: str  # exact or reordered
-    subjects: tuple[Subject, ...]
-    hang_seconds: int  # for one subject
 
 
 def model_path(folder: Path, preset: str) -> Path:

@@ -1,10 +1,10 @@
-"""The process that runs every subject on one build. Its argument is a folder that holds `job` and the models."""
+"""Running every subject on one build, in a process of its own."""
 
 import os
-import pickle
 import resource
 import signal
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +12,7 @@ import numpy as np
 from ggml_flashrt.checks.identity import job as identity
 from ggml_flashrt.checks.identity.cases import CASES
 from ggml_flashrt.checks.identity.worker import trace_case
-from ggml_flashrt.doctor.selfcheck.job import MARK, POSITIONS, TRACES, TRIALS, Job, Subject, model_path
-from ggml_flashrt.errors import UserError
+from ggml_flashrt.doctor.selfcheck.job import HANG_SECONDS, MARK, POSITIONS, TRIALS, Subject, model_path
 from ggml_flashrt.host.binding import Model, load_binding, load_model
 from ggml_flashrt.host.builds import Builds
 from ggml_flashrt.host.probe import Probe
@@ -52,32 +51,25 @@ def run_batches(model: Model, subject: Subject) -> identity.Trace:
     return trace
 
 
-def main(folder: Path) -> None:
-    job: Job = pickle.loads((folder / "job").read_bytes())
+def run_subjects(build: Path, folder: Path, level: str, subjects: Sequence[Subject]) -> list[identity.Trace]:
+    """`folder` holds the models, and `level` is exact or reordered."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     # The alarm ends this process even inside a kernel's wait, and even if the server that started it is gone.
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    signal.alarm(job.hang_seconds)
-    builds = Builds(job.build.parent)
+    signal.alarm(HANG_SECONDS)
+    builds = Builds(build.parent)
     probe = Probe(builds.probe)
-    llama = load_binding(builds, job.build)
+    llama = load_binding(builds, build)
     traces = []
-    for subject in job.subjects:
-        signal.alarm(job.hang_seconds)
+    for subject in subjects:
+        signal.alarm(HANG_SECONDS)
         print(f"\n{MARK}{subject}", file=sys.stderr, flush=True)
         added = [switch for switch in subject.switches if switch not in os.environ]
         os.environ.update(dict.fromkeys(added, "1"))
         path = model_path(folder, subject.preset)
         with load_model(llama, path) as model:
-            exact = job.level == "exact"
+            exact = level == "exact"
             traces.append(trace_decode(model, probe, path, subject) if exact else run_batches(model, subject))
         for switch in added:
             del os.environ[switch]
-    (folder / TRACES).write_bytes(pickle.dumps(traces))
-
-
-if __name__ == "__main__":
-    try:
-        main(Path(sys.argv[1]))
-    except UserError as error:
-        sys.exit(f"error: {error.message}")
+    return traces

@@ -15,7 +15,7 @@ from ggml_flashrt.checks.rig import Rig
 from ggml_flashrt.checks.stats import STATS_ON, fire_counts
 from ggml_flashrt.console import notice
 from ggml_flashrt.errors import UserError
-from ggml_flashrt.host.server import request_json, running_server
+from ggml_flashrt.host.server import gpu_flags, request_json, running_server
 
 PROMPT_TOKENS = 2048  # of room in each slot
 END_OF_FUNCTION = ["\ndef ", "\nclass ", "\nif ", "\nprint", "\n#", "\n@", "\n```"]
@@ -33,7 +33,7 @@ class Asking:
     @property
     def server_flags(self) -> tuple[str, ...]:
         context = self.clients * (PROMPT_TOKENS + self.generated)
-        return ("-ngl", "99", "-fa", "on", "-c", str(context), "-np", str(self.clients), *self.flags)
+        return (*gpu_flags(context), "-np", str(self.clients), *self.flags)
 
     def program(self, task: Task, answer: str) -> str:
         if not self.chat:
