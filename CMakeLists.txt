@@ -26,6 +26,15 @@ string(APPEND CMAKE_EXE_LINKER_FLAGS " -Wl,--allow-shlib-undefined")
 add_subdirectory("${FLASHRT_HOST_DIR}" host)
 add_subdirectory(ggml_flashrt/csrc/probe probe)
 
+# These programs print through a thread that they do not wait for, so a busy machine would lose their last lines.
+file(CONFIGURE OUTPUT drain_log.cpp CONTENT [[
+#include "log.h"
+__attribute__((destructor)) static void drain_log() { common_log_pause(common_log_main()); }
+]])
+foreach(program IN ITEMS llama-batched-bench llama-imatrix llama-perplexity)
+    target_sources(${program} PRIVATE "${CMAKE_BINARY_DIR}/drain_log.cpp")
+endforeach()
+
 # A CPU build serves the checks and is never timed, so what lies around llama and ggml is compiled the quick way.
 if(NOT GGML_CUDA)
     foreach(target IN ITEMS cpp-httplib llama-common llama-server-impl mtmd server-context test-backend-ops)

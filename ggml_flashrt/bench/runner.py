@@ -16,9 +16,6 @@ from ggml_flashrt.errors import UserError
 from ggml_flashrt.host.driver import installed_gpus
 from ggml_flashrt.models.inspect import Model
 
-# llama-batched-bench prints through a thread that it does not wait for, so a busy machine can lose its last lines.
-ATTEMPTS = 3
-
 
 @dataclass(frozen=True)
 class Speed:
@@ -65,14 +62,10 @@ def measure(rig: Rig, model: Model, sweep: Sweep, bandwidth: float | None) -> li
 
 
 def _run_leg(rig: Rig, build: Path, model: Model, sweep: Sweep) -> list[tuple[Point, float]]:
-    for _ in range(ATTEMPTS):
-        done = rig.run(build, sweep.program, ["-m", model.files[0], *sweep.arguments], {})
-        lines = [line for line in done.stdout.splitlines() if line.startswith("{") and line.endswith("}")]
-        records = [json.loads(line) for line in lines]
-        if done.returncode != 0:
-            break
-        if len(records) >= sweep.records:
-            return [measurement for record in records[: sweep.records] for measurement in sweep.read(record)]
+    done = rig.run(build, sweep.program, ["-m", model.files[0], *sweep.arguments], {})
+    records = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{") and line.endswith("}")]
+    if done.returncode == 0 and len(records) == sweep.records:
+        return [measurement for record in records for measurement in sweep.read(record)]
     problem = f"gave {len(records)} of {sweep.records} results: {describe_exit(done.returncode, done.stderr)}"
     if build == rig.builds.stock:
         raise UserError(f"stock's {sweep.program} {problem}; use smaller sizes or another model.")

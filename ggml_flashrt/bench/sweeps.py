@@ -55,8 +55,7 @@ def batched_sweep(sequences: Sequence[int], prompt: int, generated: int, context
         step = min(UBATCH, count * prompt)
         yield Point("Batched prefill", "sequences", count, step, 1, prompt // 2), record["speed_pp"]
 
-    # The program often exits before its last line is out, so a spare run of one sequence comes last.
-    sizes = f"-c {context} -b 2048 -ub {UBATCH} -npp {prompt} -ntg {generated} -npl {_joined([*sequences, 1])}"
+    sizes = f"-c {context} -b 2048 -ub {UBATCH} -npp {prompt} -ntg {generated} -npl {_joined(sequences)}"
     return Sweep("llama-batched-bench", _arguments(f"{sizes} --output-format jsonl"), len(sequences), read)
 
 

@@ -54,12 +54,6 @@ def test_a_missing_result_is_not_passed_over(measure_fakes, build, status):
     assert caught.value.exit_code == status
 
 
-def test_a_leg_that_lost_its_last_line_runs_again(measure_fakes, tmp_path):
-    rows = measure_fakes(flashrt="(1,) if drift == 2 else (1, 8)")
-    assert (tmp_path / "legs").read_text().split() == ["stock", "flashrt", "flashrt", "flashrt", "stock"]
-    assert [len(row.flashrt.runs) for row in rows] == [2, 2, 2, 2]
-
-
 def test_the_plot_has_a_panel_for_each_table(measure_fakes, tmp_path):
     pytest.importorskip("matplotlib")
     draw_plot(measure_fakes(), "a $model$", tmp_path / "plot.svg")
