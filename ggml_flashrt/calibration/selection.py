@@ -5,7 +5,6 @@ and one for their role.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from itertools import accumulate
 from math import ceil
 
 import numpy as np
@@ -52,7 +51,7 @@ def choose_kept(emulator: Emulator, shares: Mapping[str, float], samples: Sequen
         return []
     errors = _estimated_errors(emulator, list(shares), _excerpts(samples, *RANKING_TEXT))
     ranking = sorted(shares, key=lambda name: -errors[name] / shares[name])
-    running = np.array(list(accumulate(shares[name] for name in ranking))) / sum(shares.values())
+    running = np.cumsum([shares[name] for name in ranking]) / sum(shares.values())
     for share in progress(KEPT_SHARES, "Choosing products"):
         count = max(1, int((running <= share).sum()))
         if cosine(ranking[count:]) >= (SAFE_COSINE if share < 1 - TARGET_SHARE else TARGET_COSINE):

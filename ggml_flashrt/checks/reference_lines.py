@@ -43,7 +43,8 @@ class Findings:
         self._stages: dict[tuple[str, str], Stage] = {}
         self._garbled: list[str] = []
 
-    def read(self, line: str) -> None:
+    def read(self, line: str) -> Stage | None:
+        """Count the line, and return the stage that it reports on, if any."""
         if found := LINE.search(line.rstrip()):
             window, _call, name, checked, worst, bad = found.groups()
             stage = self._stages.setdefault((window, name), Stage(window, name))
@@ -51,8 +52,10 @@ class Findings:
             stage.checked += int(checked)
             stage.worst = max(stage.worst, float(worst))
             stage.bad += int(bad)
-        elif MARK.search(line):
+            return stage
+        if MARK.search(line):
             self._garbled.append(line.strip())
+        return None
 
     @property
     def complete(self) -> bool:

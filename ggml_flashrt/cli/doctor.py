@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import astuple
+from functools import cache, partial
 from pathlib import Path
 
 import click
@@ -45,10 +46,11 @@ def doctor(request: BuildRequest, model: Path | None, self_check: bool) -> None:
     if NO_FUSION in os.environ:
         _show([("warning", f"where {NO_FUSION} turns stock's fusions off, no window runs")])
     require_toolchain()
-    record = _check_anew(ensure_builds(request)) if self_check else latest_record()
+    builds = cache(partial(ensure_builds, request))  # only if an option needs them
+    record = _check_anew(builds()) if self_check else latest_record()
     _show(describe_record(record) if record else [("self-check", "none is remembered")])
     if model:
-        _show_coverage(ensure_builds(request), model, gpus)
+        _show_coverage(builds(), model, gpus)
     if self_check and record:
         conclude(not record.failed)
 

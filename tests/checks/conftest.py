@@ -1,3 +1,4 @@
+import sys
 from pathlib import Path
 
 import pytest
@@ -36,3 +37,14 @@ def faulty(host, tmp_path, monkeypatch, compile_library, write_program):
     monkeypatch.setenv(PREBUILT_VARIABLE, str(builds.root))
     monkeypatch.setenv("PLANT_STATS", "".join(f"frt-stats {window} fired=3\n" for window in DENSE_WINDOWS))
     return builds
+
+
+@pytest.fixture
+def mock_server(write_program):
+    """A function that makes a build's llama-server mock_server.py, with its plan in the file `plan`."""
+
+    def install(build, plan):
+        command = [sys.executable, str(Path(__file__).with_name("mock_server.py")), str(plan)]
+        write_program(build / "llama-server", f"os.execv({sys.executable!r}, {command})")
+
+    return install

@@ -1,9 +1,8 @@
 // Stands in front of libllama.so and imitates an overlay whose windows are qkv, oproj, b_qkv and p_qkv. They obey their
 // switches and print what the real ones print.
 //
-//   PLANT_WINDOW  the faulty window, in capitals; PATCHES for a fault that only disabling everything cures; HOST for
-//   one
-//                 that nothing cures
+//   PLANT_WINDOW  the faulty window, in capitals; PATCHES for a fault that only disabling everything cures;
+//                 HOST for one that nothing cures
 //   PLANT_FAULT   bit, nan, bad, garbled, crash, hang, starved, no-scratch or killed
 #define _GNU_SOURCE
 #include <dlfcn.h>

@@ -1,7 +1,6 @@
 """Pass rates on coding tasks. Mock servers give the answers, since random weights solve nothing."""
 
 import json
-import sys
 import time
 from pathlib import Path
 
@@ -41,15 +40,14 @@ def judge(run, tiny_model, tmp_path):
 
 
 @pytest.fixture
-def mock(faulty, tmp_path, write_program):
+def mock(faulty, tmp_path, mock_server):
     """A function that makes one build's server a mock, which solves the tasks of the given numbers."""
 
     def install(build, solved, form="{body}", **plan):
         bodies = [task["canonical_solution"] if n in solved else "    return 0\n" for n, task in enumerate(TASKS)]
         answers = {task["prompt"]: form.format(body=body, **task) for task, body in zip(TASKS, bodies, strict=True)}
         (tmp_path / f"{build}.json").write_text(json.dumps({"answers": answers, **plan}))
-        command = [sys.executable, str(Path(__file__).with_name("mock_server.py")), str(tmp_path / f"{build}.json")]
-        write_program(faulty.root / build / "llama-server", f"os.execv({sys.executable!r}, {command})")
+        mock_server(faulty.root / build, tmp_path / f"{build}.json")
 
     return install
 

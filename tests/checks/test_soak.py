@@ -2,10 +2,8 @@
 
 import json
 import os
-import sys
 from collections import Counter
 from itertools import islice
-from pathlib import Path
 
 import pytest
 
@@ -34,10 +32,9 @@ def nvidia_smi(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def soak(run, faulty, tiny_model, tmp_path, write_program, nvidia_smi):
+def soak(run, faulty, tiny_model, tmp_path, mock_server, nvidia_smi):
     """A function that soaks the mock server on a made-up GPU. Its keywords are the mock's plan."""
-    mock = [sys.executable, str(Path(__file__).with_name("mock_server.py")), str(tmp_path / "plan.json")]
-    write_program(faulty.flashrt / "llama-server", f"os.execv({sys.executable!r}, {mock})")
+    mock_server(faulty.flashrt, tmp_path / "plan.json")
     nvidia_smi(f"cat '{tmp_path}/plan.memory'")
 
     def run_soak(*words, **plan):

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from ggml_flashrt.checks.process import python_path
 from ggml_flashrt.models.presets import PRESETS
 from ggml_flashrt.models.synth import synthesize
 
@@ -33,7 +34,7 @@ def traces(host, tmp_path_factory):
         if not model.exists():
             synthesize(MODELS[name], model)
         # On a GPU, windows that reorder sums would hide what the patches do.
-        variables |= {"GGML_FLASHRT_NO_BATCHED": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+        variables |= {"GGML_FLASHRT_NO_BATCHED": "1"} | python_path()
         command = [sys.executable, Path(__file__).with_name("workloads.py"), host.root, build, model]
         done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr[-2000:]

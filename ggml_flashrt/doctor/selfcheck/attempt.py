@@ -101,10 +101,9 @@ def _judge_bits(log: str, stock: list[Trace], flashrt: list[Trace]) -> Outcome:
 def _judge_reference(log: str, traces: list[Trace]) -> Outcome:
     findings = Findings(Run("", "", (), {}, ()))
     for line in log.splitlines():
-        findings.read(line)
         # Only the first is blamed, since a value that is not finite spoils every window after it.
-        if " bad " in line and (bad := next((stage for stage in findings.judge(None).stages if stage.bad), None)):
-            return Outcome(f"had {bad.bad} bad values against doubles in stage {bad.stage}", bad.window)
+        if (stage := findings.read(line)) and stage.bad:
+            return Outcome(f"had {stage.bad} bad values against doubles in stage {stage.stage}", stage.window)
     if any(trace.first_nonfinite is not None for trace in traces):
         return Outcome("gave a logit that is not finite")
     result = findings.judge(None)

@@ -9,6 +9,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from ggml_flashrt.checks.process import python_path
 from ggml_flashrt.checks.rig import Rig, describe_exit
 from ggml_flashrt.checks.stats import STATS_ON
 from kit.trials import TRIAL_MARK, Job, Outcome
@@ -46,7 +47,7 @@ class Runner:
     def work(self, build, trials, variables=None, wrapper=()):
         """One worker's outcomes, up to that of the trial in which it crashed, and its whole log."""
         environment = Rig(self.builds).environment(build, SWITCHES | (variables or {}))
-        environment["PYTHONPATH"] = os.pathsep.join(sys.path)
+        environment |= python_path()
         with tempfile.TemporaryDirectory() as name:
             job = Job(build, [(trial, self.model_file(trial.case.preset)) for trial in trials])
             Path(name, "job").write_bytes(pickle.dumps(job))
