@@ -1,8 +1,10 @@
 """At one token, every logit has stock's bits."""
 
+from dataclasses import replace
+
 import pytest
 
-from kit.cases import GROUPS, PLAIN
+from kit.cases import GROUPS, HEADS, PLAIN, switched_off
 from kit.judges import all_fired, same_bits
 from kit.trials import Trial, across, prompt
 
@@ -31,6 +33,18 @@ def compare(runner, verdict, due):
 @pytest.mark.parametrize("groups", [("tensors", "shapes"), ("values", "placements")], ids="+".join)
 def test_variants(compare, groups):
     compare([Trial(name, case, DECODE) for group in groups for name, case in GROUPS[group].items()])
+
+
+@pytest.mark.parametrize("unified", [False, True])
+def test_attention_at_each_of_stocks_splittings(compare, unified):
+    """From two splits to too many for a cluster, and past 8,192 cells, where stock changes kernels."""
+    steps = [step for _ in range(9) for step in (*DECODE[:3], prompt(1021, keep=False))] + DECODE[:3]
+    cases = HEADS | {"heads-apart": replace(HEADS["flint"], switches=switched_off("qkrope"), excused=("qkrope",))}
+    trials = [
+        Trial(name, replace(case, context={"kv_unified": unified}, also=("attn",) * (name != "ungrouped" or not unified)), steps)
+        for name, case in cases.items()
+    ]
+    compare(trials, {"GGML_FLASHRT_NO_BATCHED": "1"})
 
 
 @pytest.mark.parametrize(

@@ -22,15 +22,26 @@ inline void prepare_kernel(const Device & device, const void * kernel) {
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                device.shared_bytes - attributes.sharedSizeBytes),
           "raising the shared memory limit");
+    if (device.cluster_blocks() > 8) {
+        check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1), "allowing large clusters");
+    }
 }
 
+// With `clustered`, each row of the grid is a cluster: its blocks run together, and share their memory.
 template <typename Args>
-void launch(const Queue & queue, void (*kernel)(Args), dim3 grid, int threads, size_t shared_bytes, const Args & args) {
+void launch(const Queue & queue, void (*kernel)(Args), dim3 grid, int threads, size_t shared_bytes, const Args & args,
+            bool clustered = false) {
     prepare_kernel(queue.device, reinterpret_cast<const void *>(kernel));
-    cudaLaunchAttribute overlap{};
-    overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    overlap.val.programmaticStreamSerializationAllowed = 1;
-    const cudaLaunchConfig_t config{grid, dim3(threads), shared_bytes, queue.stream, &overlap, queue.pdl ? 1u : 0u};
+    cudaLaunchAttribute attributes[2] = {};
+    cudaLaunchConfig_t config{grid, dim3(threads), shared_bytes, queue.stream, attributes, 0};
+    if (queue.pdl) {
+        attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+        attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
+    }
+    if (clustered) {
+        attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
+        attributes[config.numAttrs++].val.clusterDim = {grid.x, 1, 1};
+    }
     check(cudaLaunchKernelEx(&config, kernel, args), "launching a kernel");
 }
 

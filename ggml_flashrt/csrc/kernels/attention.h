@@ -13,6 +13,18 @@ struct KvCache {
     size_t cell_stride, head_stride, sequence_stride;
 };
 
+// How a lone query's cells are shared out among blocks, and summed. The first two forms have the bits of stock's two
+// kernels, provided that the count is stock's too.
+struct Splitting {
+    enum Form { none, vector, mma_f16, mma_f32 };
+
+    static constexpr int kTileCells = 128, kMmaHeads = 8, kMostSplits = 640;
+    static constexpr size_t kSharedBytes = 96 << 10; // at most, for a block
+
+    Form form = none;
+    int count = 0;
+};
+
 struct AttentionArgs {
     static constexpr int kSplitCells = 256; // fixed, so that a sequence's sums do not depend on the others
     static constexpr int kTileCells = 64, kMostTiles = 8192, kRunRows = 128;
@@ -31,6 +43,7 @@ struct AttentionArgs {
     float * out;          // [sequences][queries][heads][head_size]
     int queries = 1;      // of each sequence
     size_t q_query_stride = 0, mask_query_stride = 0;
+    Splitting splitting; // of a lone query
 
     // Decode's scratch, [sequences][heads][splits]: each split's unnormalized output, and its largest score and sum.
     float * partial_out = nullptr;
@@ -38,6 +51,9 @@ struct AttentionArgs {
 
     constexpr int splits() const { return cells / kSplitCells; }
     constexpr size_t partials() const { return size_t(sequences) * heads * splits(); }
+
+    // The MMA forms of a lone query take this many groups of heads.
+    constexpr int head_groups() const { return kv_heads * ceil_div(heads / kv_heads, Splitting::kMmaHeads); }
 
     // Prefill's scratch, [sequences][runs][tiles + 1]: the tiles of cells that each run of queries can see.
     uint16_t * tile_lists = nullptr;

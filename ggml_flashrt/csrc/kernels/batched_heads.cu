@@ -12,12 +12,10 @@ constexpr int kHeadWarps = 4;
 // A lane holds kPairs pairs of each of kHeads heads. A pair is two values that RoPE turns, or else two neighbours.
 template <int kPairs, int kHeads>
 static __global__ void __launch_bounds__(32 * kHeadWarps) turn_heads(const __grid_constant__ HeadsArgs args) {
-    int which = 0, group = blockIdx.x * kHeadWarps + warp_index();
-    for (; which < 2 && group >= ceil_div(args.heads[which], kHeads); ++which) {
-        group -= ceil_div(args.heads[which], kHeads);
-    }
+    const HeadsArgs::Share share = args.share(blockIdx.x * kHeadWarps + warp_index(), kHeads);
+    const int which = share.which, heads = share.count;
     const HeadOps & ops = args.ops[which];
-    const int token = blockIdx.y, size = ops.head_size, heads = min(kHeads, args.heads[which] - group * kHeads);
+    const int token = blockIdx.y, size = ops.head_size;
     pdl_begin(args.constant);
     int2 places[kPairs];
     float2 weights[kPairs];
@@ -32,7 +30,7 @@ static __global__ void __launch_bounds__(32 * kHeadWarps) turn_heads(const __gri
     }
     pdl_wait();
 
-    const int column = group * kHeads * size;
+    const int column = share.first * size;
     const size_t start = size_t(token) * args.heads[which] * size + column;
     float2 values[kHeads][kPairs], turns[kPairs];
 #pragma unroll
@@ -83,9 +81,7 @@ static __global__ void __launch_bounds__(32 * kHeadWarps) turn_heads(const __gri
 
 template <int kPairs, int kHeads>
 static void launch_heads(const Queue & queue, const HeadsArgs & args) {
-    const int groups =
-        ceil_div(args.heads[0], kHeads) + ceil_div(args.heads[1], kHeads) + ceil_div(args.heads[2], kHeads);
-    launch(queue, turn_heads<kPairs, kHeads>, dim3(ceil_div(groups, kHeadWarps), args.tokens), 32 * kHeadWarps, 0,
+    launch(queue, turn_heads<kPairs, kHeads>, dim3(ceil_div(args.shares(kHeads), kHeadWarps), args.tokens), 32 * kHeadWarps, 0,
            args);
 }
 

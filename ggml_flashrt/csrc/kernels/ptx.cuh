@@ -7,9 +7,20 @@ namespace flashrt {
 
 constexpr unsigned kAllLanes = 0xffffffffu;
 
-// Through a shuffle, so that the compiler knows it to be the same in all lanes and plans for no divergence.
+// A value that all lanes share, through a shuffle, so that the compiler knows it and plans for no divergence.
+__device__ __forceinline__ int uniform(int value) {
+    return __shfl_sync(kAllLanes, value, 0);
+}
+
 __device__ __forceinline__ int warp_index() {
-    return __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
+    return uniform(threadIdx.x / 32);
+}
+
+// True in one lane, always the same. Unlike a test of the lane's number, it lets operands stay uniform. Needs Hopper.
+__device__ __forceinline__ bool elected() {
+    uint32_t chosen;
+    asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(chosen));
+    return chosen;
 }
 
 // Lets the next kernel start and fetch its weights.
@@ -50,9 +61,11 @@ __device__ __forceinline__ void copy_async(void * shared, const void * global) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)), "l"(global) : "memory");
 }
 
-// The same for rows that start on only 4 bytes.
-__device__ __forceinline__ void copy_word_async(void * shared, const void * global) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(shared)), "l"(global) : "memory");
+// The same, or zeros if nothing is `wanted`.
+__device__ __forceinline__ void copy_or_zero_async(void * shared, const void * global, bool wanted) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global),
+                 "r"(wanted ? 16 : 0)
+                 : "memory");
 }
 
 // `threads` threads copy `bytes`, rounded up to 16.
@@ -103,6 +116,36 @@ __device__ __forceinline__ void mma_f16(float (&d)[4], uint4 a, uint32_t b0, uin
     asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
         : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
         : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+}
+
+// With sums in F16: d[0] holds row g's pair, and d[1] that of row g + 8.
+__device__ __forceinline__ void mma_f16(uint32_t (&d)[2], uint4 a, uint32_t b0, uint32_t b1) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f16.f16.f16.f16 {%0,%1}, {%2,%3,%4,%5}, {%6,%7}, {%0,%1};"
+        : "+r"(d[0]), "+r"(d[1])
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+}
+
+// Four 8 x 8 tiles of 16-bit values, as an MMA holds them. Lane 8i + r names row r of tile i.
+template <bool kTransposed>
+__device__ __forceinline__ uint4 load_tiles(const void * shared) {
+    uint4 tiles;
+    if constexpr (kTransposed) {
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+                     : "=r"(tiles.x), "=r"(tiles.y), "=r"(tiles.z), "=r"(tiles.w)
+                     : "r"(shared_address(shared))
+                     : "memory");
+    } else {
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+                     : "=r"(tiles.x), "=r"(tiles.y), "=r"(tiles.z), "=r"(tiles.w)
+                     : "r"(shared_address(shared))
+                     : "memory");
+    }
+    return tiles;
+}
+
+__device__ __forceinline__ uint32_t transpose_tile(uint32_t tile) {
+    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(tile));
+    return tile;
 }
 
 template <typename To, typename From>

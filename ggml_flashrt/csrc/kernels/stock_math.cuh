@@ -72,6 +72,10 @@ __device__ __forceinline__ float apply(const Affine & affine, float x) {
     return fmaf(x, affine.factor, affine.offset);
 }
 
+__device__ __forceinline__ float4 apply(const Affine & affine, float4 x) {
+    return {apply(affine, x.x), apply(affine, x.y), apply(affine, x.z), apply(affine, x.w)};
+}
+
 // `residual` is the caller's early load from `merge.residual`.
 __device__ __forceinline__ float apply(const Merge & merge, float x, float residual) {
     x = merge.scaled ? apply(merge.affine, x) : x;

@@ -29,6 +29,12 @@ public:
         asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
     }
 
+    // Arrives, and holds the phase open until the copy engine has reported this many more bytes. Needs Hopper.
+    __device__ void arrive_expecting(uint32_t bytes) {
+        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+                     : "memory");
+    }
+
     // Returns once the phase of this parity is over. On a new barrier, that holds for parity 1.
     __device__ void wait(uint32_t parity = 0) {
         while (!is_over(parity)) {
@@ -105,16 +111,6 @@ public:
         arrive_after_copies();
 #endif
     }
-
-private:
-#if __CUDA_ARCH__ >= 900
-    // True in one lane, always the same. Unlike a test of the lane's number, it lets operands stay uniform.
-    static __device__ bool elected() {
-        uint32_t chosen;
-        asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(chosen));
-        return chosen;
-    }
-#endif
 };
 
 } // namespace flashrt

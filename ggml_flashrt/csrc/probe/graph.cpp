@@ -118,8 +118,9 @@ PROBE_API const char * frt_graph_match(frt_graph * graph, int compute_capability
         if (index <= covered || !computes(node)) {
             continue;
         }
-        const auto match =
-            matcher.find({cgraph, index, {compute_capability, sm_count, shared_bytes, compute_capability == 90}},
+        Site site{cgraph, index, {compute_capability, sm_count, shared_bytes, compute_capability == 90}};
+        site.stock_splitting = [](Tensor, const AttentionArgs &) { return Splitting{Splitting::vector, 1}; };
+        const auto match = matcher.find(site,
                          [&](const Window & window, const char * reason) {
                              declines.push_back({{"window", window.name}, {"node", index}, {"reason", reason}});
                          });

@@ -17,18 +17,6 @@ Tally & Report::operator()(const std::string & name, bool optional) {
     return stages.emplace_back(Stage{name, optional, {}}).tally;
 }
 
-int token_count(const Plan & plan) {
-    return std::visit(
-        [](const auto & part) {
-            if constexpr (std::is_same_v<decltype(part), const AttentionArgs &>) {
-                return part.sequences * part.queries;
-            } else {
-                return part.tokens;
-            }
-        },
-        plan);
-}
-
 static Report inspect(const std::vector<TokenCheck> & checks, Inspection inspection) {
     for (const TokenCheck & check : checks) {
         check(inspection);

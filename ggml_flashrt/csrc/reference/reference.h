@@ -32,6 +32,4 @@ using Check = std::function<Report(const Trace &)>;
 // Prefill attention also takes stock's output, and may be as far from the doubles as that is.
 Check prepare(const Memory & memory, const Plan & plan, unsigned seed, const std::vector<float> & stock = {});
 
-int token_count(const Plan & plan);
-
 } // namespace flashrt::reference

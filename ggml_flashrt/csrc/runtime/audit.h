@@ -11,6 +11,8 @@ class Audit {
 public:
     explicit Audit(const flashrt_host & host);
 
+    bool checks_attention() const { return attention_period_ > 0; }
+
     // Runs the match, which starts at node `first`. False as for `run`.
     bool run(const Launch & launch, const Match & match, Tensor first);
 

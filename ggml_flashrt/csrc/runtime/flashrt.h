@@ -3,6 +3,7 @@
 
 #define FLASHRT_API __attribute__((visibility("default")))
 
+struct CUgraph_st;
 struct CUstream_st;
 struct ggml_cgraph;
 struct ggml_tensor;
@@ -15,6 +16,8 @@ struct flashrt_host {
     bool (*forks)(void * backend, const ggml_tensor * node); // other streams start after this node
     // Runs a FLASH_ATTN_EXT node on stock's own choice of kernel, or on its F32 vector kernel (F16 heads of 64 or 128).
     void (*attend)(void * backend, ggml_tensor * node, bool vector);
+    // Stock's launches for a FLASH_ATTN_EXT node, none of which has run. The caller destroys the graph.
+    CUgraph_st * (*record_attention)(void * backend, ggml_tensor * node);
 };
 
 // One for each CUDA backend context. Null if the overlay is switched off or the GPU is too old for it.

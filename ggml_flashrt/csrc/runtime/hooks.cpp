@@ -4,6 +4,7 @@
 #include "ggml-impl.h"
 #include "runtime/audit.h"
 #include "runtime/flashrt.h"
+#include "runtime/stock_splitting.h"
 #include "runtime/table.h"
 #include "windows/launchers.h"
 
@@ -16,6 +17,7 @@ struct flashrt_context {
     Matcher matcher{switches};
     Scratch scratch;
     Audit audit{host};
+    StockSplitting stock_splitting{host};
     std::vector<long> fired = std::vector<long>(window_table().size());
     std::set<std::string> said;
 
@@ -64,6 +66,7 @@ int flashrt_run(flashrt_context * context, const ggml_cgraph * graph, int first)
     const flashrt_host & host = context->host;
     Site site{graph, first, context->device};
     site.forks = [&](Tensor node) { return host.forks(host.backend, node); };
+    site.stock_splitting = [&](Tensor node, const AttentionArgs & args) { return context->stock_splitting.of(node, args); };
     const auto match = context->matcher.find(site, [&](const Window & window, const char * reason) {
         if (context->switches.debug) {
             context->say_once(std::string("frt-decline ") + window.name + " at " + graph->nodes[first]->name + ": " +
@@ -81,7 +84,9 @@ int flashrt_run(flashrt_context * context, const ggml_cgraph * graph, int first)
     }
     const bool pdl = context->switches.pdl && context->device.compute_capability >= 90;
     const Launch launch{{context->device, host.stream(host.backend), pdl}, context->scratch};
-    if (!context->audit.run(launch, *match, graph->nodes[first])) {
+    const auto sequel = context->audit.checks_attention() ? std::nullopt : context->matcher.find_sequel(site, *match);
+    if (!(sequel ? one_token::run(launch, std::get<NormedPlan>(match->plan), sequel->joined)
+                 : context->audit.run(launch, *match, graph->nodes[first]))) {
         context->say_once("flashrt: no GPU memory for scratch, so stock kernels run in place of some windows");
         return 0;
     }
@@ -89,5 +94,8 @@ int flashrt_run(flashrt_context * context, const ggml_cgraph * graph, int first)
     if (match->staged) {
         ++context->fired[match->window + 1];
     }
-    return match->last - first + 1;
+    if (sequel) {
+        ++context->fired[sequel->match.window];
+    }
+    return (sequel ? sequel->match : *match).last - first + 1;
 }

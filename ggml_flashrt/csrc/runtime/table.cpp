@@ -5,7 +5,7 @@
 namespace flashrt {
 
 const std::vector<Window> & window_table() {
-    constexpr Level exact = Level::exact, reordered = Level::reordered;
+    constexpr Level exact = Level::exact, reordered = Level::reordered, approximate = Level::approximate;
     constexpr int any = 65535; // a grid's limit
     // clang-format off
     static const std::vector<Window> table = {
@@ -15,6 +15,8 @@ const std::vector<Window> & window_table() {
         {"lmhead",      exact,     1, 1, 1,   match_lmhead,    "final norm and the LM head"},
         {"qkv",         exact,     1, 1, 1,   match_qkv,       "norm and the Q, K and V projections"},
         {"qkrope",      exact,     1, 1, 1,   nullptr,         "Q/K norm, RoPE and the KV store"},
+        {"attndec",     approximate, 1, 1, 1, match_attention, "attention for one token, summed in F32 on tensor cores"},
+        {"attn",        exact,     1, 1, 1,   match_attention, "attention for one token, split as stock splits it"},
         {"oproj",       exact,     1, 1, 1,   match_oproj,     "a projection and its residual"},
         {"matvec",      exact,     1, 1, 1,   match_matvec,    "any NVFP4 MUL_MAT, with scale and bias"},
         {"matvec_id",   exact,     1, 1, 1,   match_matvec_id, "any NVFP4 MUL_MAT_ID, with scale and bias"},
@@ -40,8 +42,6 @@ const std::vector<Window> & window_table() {
         {"p_matmul",    reordered, 1, 129, any, match_matvec,    "any NVFP4 MUL_MAT, with scale and bias"},
         {"p_matmul_id", reordered, 1, 129, any, match_matvec_id, "any NVFP4 MUL_MAT_ID, with scale and bias"},
         {"p_attn",      reordered, 1, 129, any, match_attention, "prefill attention over the cells that the mask shows"},
-
-        {"attndec", Level::approximate, 1, 1, 1, match_attention, "split-KV attention for one token"},
     };
     // clang-format on
     return table;
@@ -86,6 +86,16 @@ std::optional<Match> Matcher::find(Site site, const Declined & declined) const {
         }
     }
     return {};
+}
+
+std::optional<Sequel> Matcher::find_sequel(Site site, const Match & match) const {
+    const auto * normed = std::get_if<NormedPlan>(&match.plan);
+    site.first = match.last + 1;
+    Tensor node = normed && normed->tokens == 1 && normed->has_heads ? Walk(site).peek(GGML_OP_FLASH_ATTN_EXT) : nullptr;
+    const auto next = node ? find(site, [](const Window &, const char *) {}) : std::nullopt;
+    const auto joined =
+        next && token_count(next->plan) == 1 ? join_heads(*normed, std::get<AttentionArgs>(next->plan), node) : std::nullopt;
+    return joined ? std::optional<Sequel>({*next, *joined}) : std::nullopt;
 }
 
 } // namespace flashrt

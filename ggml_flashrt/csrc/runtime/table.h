@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/switches.h"
+#include "windows/join_heads.h"
 #include "windows/matchers.h"
 
 namespace flashrt {
@@ -33,6 +34,12 @@ struct Match {
     Plan plan;
 };
 
+// The attention that follows a qkv window, where the two run as one.
+struct Sequel {
+    Match match;
+    JoinedHeads joined;
+};
+
 // The table, less what the environment switches off.
 class Matcher {
 public:
@@ -41,6 +48,7 @@ public:
     explicit Matcher(const Switches & switches);
 
     std::optional<Match> find(Site site, const Declined & declined) const;
+    std::optional<Sequel> find_sequel(Site site, const Match & match) const;
 
 private:
     std::vector<bool> enabled_;

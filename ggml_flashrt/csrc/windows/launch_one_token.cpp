@@ -28,7 +28,21 @@ bool run(const Launch & launch, const ProjectionPlan & plan) {
     return true;
 }
 
-bool run(const Launch & launch, const NormedPlan & plan) {
+static void attend(const Queue & queue, const LoneQueryArgs & args) {
+    (args.splitting.form == Splitting::vector ? attend_by_vectors : attend_by_mmas)(queue, args);
+}
+
+bool run(const Launch & launch, const AttentionArgs & plan) {
+    LoneQueryArgs args{plan};
+    args.unfinished.ops[0].head_size = plan.head_size;
+    if (!launch.allocate([&](Carver & carver) { args.parts = carver.take<float>(args.all_part_floats()); })) {
+        return false;
+    }
+    attend(launch.queue, args);
+    return true;
+}
+
+bool run(const Launch & launch, const NormedPlan & plan, std::optional<JoinedHeads> joined) {
     MatvecArgs args{{plan.x, plan.matrices[0].width, plan.norm}};
     HeadsArgs heads = plan.heads;
     Q8Block * quantized;
@@ -40,6 +54,9 @@ bool run(const Launch & launch, const NormedPlan & plan) {
                 heads.in[i] = args.merges[i].out =
                     plan.has_heads ? carver.take<float>(plan.matrices[i].rows) : static_cast<float *>(heads.ops[i].out);
             }
+            if (joined) {
+                joined->attention.parts = carver.take<float>(joined->attention.all_part_floats());
+            }
         })) {
         return false;
     }
@@ -48,8 +65,13 @@ bool run(const Launch & launch, const NormedPlan & plan) {
         quantize_first(launch.queue, args.input, plan.normed, quantized, plan.constant);
     }
     matvec(launch.queue, args);
-    if (plan.has_heads) {
-        finish_heads(launch.queue, heads);
+    if (joined) {
+        for (int role = 0; role < 3; ++role) {
+            joined->attention.unfinished.in[role] = heads.in[joined->lanes[role]];
+        }
+        attend(launch.queue, joined->attention);
+    } else if (plan.has_heads) {
+        exact::finish_heads(launch.queue, heads);
     }
     return true;
 }
@@ -74,7 +96,7 @@ static bool run_experts(const Launch & launch, const FfnPlan & plan) {
     MoeGluArgs up{{plan.x, width},
                   {plan.dense[0], plan.dense[1]},
                   {plan.routed[0], plan.routed[1]},
-                  plan.routed[2].scale,
+                  plan.routed[2],
                   plan.gating,
                   nullptr,
                   plan.given.ids,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/scratch.h"
+#include "windows/join_heads.h"
 #include "windows/plans.h"
 #include "windows/trace.h"
 
@@ -27,8 +28,9 @@ struct Launch {
 namespace one_token {
 
 bool run(const Launch & launch, const ProjectionPlan & plan);
-bool run(const Launch & launch, const NormedPlan & plan);
+bool run(const Launch & launch, const NormedPlan & plan, std::optional<JoinedHeads> joined = {});
 bool run(const Launch & launch, const FfnPlan & plan);
+bool run(const Launch & launch, const AttentionArgs & plan);
 
 } // namespace one_token
 
@@ -45,12 +47,7 @@ bool run(const Launch & launch, const AttentionArgs & plan);
 inline bool run(const Launch & launch, const Plan & plan) {
     return std::visit(
         [&](const auto & part) {
-            if constexpr (!std::is_same_v<decltype(part), const AttentionArgs &>) {
-                if (part.tokens == 1) {
-                    return one_token::run(launch, part);
-                }
-            }
-            return batched::run(launch, part);
+            return token_count(plan) == 1 ? one_token::run(launch, part) : batched::run(launch, part);
         },
         plan);
 }

@@ -1,4 +1,4 @@
-// attndec, b_attn and p_attn: FLASH_ATTN_EXT with one query for each sequence, or with many queries.
+// attn, attndec, b_attn and p_attn: FLASH_ATTN_EXT with one query for each sequence, or with many queries.
 #include "ggml-impl.h"
 #include "kernels/batched.h"
 #include "windows/matchers.h"
@@ -10,6 +10,18 @@ constexpr size_t kMostPartialBytes = size_t(32) << 20;
 static bool has_aligned_rows(Tensor t, ggml_type type) {
     return t->type == type && t->nb[0] == ggml_type_size(type) && is_aligned(t) &&
            (t->nb[1] | t->nb[2] | t->nb[3]) % 16 == 0;
+}
+
+static bool split_lone_query(const Walk & walk, Tensor node, AttentionArgs & args) {
+    const Site & site = walk.site();
+    const int to_fill_gpu = std::max(2 * site.device.sm_count / args.head_groups(), 1);
+    args.splitting = site.exact ? site.stock_splitting(node, args)
+                                : Splitting{Splitting::mma_f32, std::min(to_fill_gpu, args.cells / Splitting::kTileCells)};
+    if (site.device.shared_bytes < Splitting::kSharedBytes) {
+        return walk.decline("a tile of the cache does not fit in shared memory");
+    }
+    return (args.splitting.form && args.splitting.count <= Splitting::kMostSplits) ||
+           walk.decline("stock splits this attention in a way that no kernel of ours does");
 }
 
 static bool suits_decode(const Walk & walk, const AttentionArgs & args) {
@@ -54,7 +66,7 @@ bool match_attention(Walk & walk, Plan & plan) {
         return walk.decline("the mask is not one padded row for each sequence");
     }
     const auto cache = [&](Tensor t) { return KvCache{data_of<char>(t), t->nb[1], t->nb[2], rows ? 0 : t->nb[3]}; };
-    const AttentionArgs args{head_size,
+    AttentionArgs args{head_size,
                              int(q->ne[2]),
                              int(k->ne[2]),
                              sequences,
@@ -73,7 +85,8 @@ bool match_attention(Walk & walk, Plan & plan) {
                              int(q->ne[1]),
                              q->nb[1] / sizeof(float),
                              mask->nb[1] / sizeof(uint16_t)};
-    if (!(args.queries == 1 ? suits_decode : suits_prefill)(walk, args)) {
+    if (!(tokens == 1 ? split_lone_query(walk, node, args)
+                      : (args.queries == 1 ? suits_decode : suits_prefill)(walk, args))) {
         return false;
     }
     plan = args;

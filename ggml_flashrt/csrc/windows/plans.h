@@ -59,4 +59,16 @@ struct FfnPlan {
 
 using Plan = std::variant<ProjectionPlan, NormedPlan, FfnPlan, AttentionArgs>;
 
+inline int token_count(const Plan & plan) {
+    return std::visit(
+        [](const auto & part) {
+            if constexpr (std::is_same_v<decltype(part), const AttentionArgs &>) {
+                return part.sequences * part.queries;
+            } else {
+                return part.tokens;
+            }
+        },
+        plan);
+}
+
 } // namespace flashrt

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/device.h"
+#include "kernels/attention.h"
 #include "windows/tensors.h"
 
 namespace flashrt {
@@ -20,6 +21,7 @@ struct Site {
     bool with_stage = true; // the window's optional stage is switched on
     int most_attention_sequences = 0;
     std::function<bool(Tensor)> forks; // whether the host starts other streams after this node
+    std::function<Splitting(Tensor, const AttentionArgs &)> stock_splitting;
     const char * reason = nullptr;     // why the matcher declined, if the site looked like its own
 };
 

@@ -61,6 +61,14 @@ SHAPES = {
     "40-experts": Case(tiny("qwen3moe", experts=40), excused=("router",)),
 }
 
+HEADS = {
+    "flint": Case(tiny("flint", heads=32, kv_heads=4, head_width=128)),
+    "groups-of-3": Case(tiny("llama", layers=2, heads=9, kv_heads=3, head_width=64)),
+    "groups-of-12": Case(tiny("qwen3moe", layers=2, heads=24, kv_heads=2, head_width=64)),
+    "groups-of-2": Case(tiny("flint", heads=4, kv_heads=2, head_width=64)),
+    "ungrouped": Case(tiny("llama", layers=2, heads=4, kv_heads=4, head_width=128)),
+}
+
 CACHES = {
     "q8_0-kv": Case(FLINT, {"type_k": Q8_0, "type_v": Q8_0}, excused=("b_attn", "p_attn")),
     "no-flash-attention": Case(FLINT, {"flash_attn_type": FLASH_ATTENTION_OFF}, excused=("b_attn", "p_attn")),

@@ -1,0 +1,46 @@
+#include "runtime/stock_splitting.h"
+
+#include <cstring>
+
+#include "core/check.h"
+
+namespace flashrt {
+
+static Splitting read_launch(const cudaKernelNodeParams & launch, const AttentionArgs & args) {
+    const char * name;
+    check(cudaFuncGetName(&name, launch.func), "asking for a kernel's name");
+    if (launch.blockDim.x != 32 || launch.blockDim.y != 4) {
+        return {};
+    }
+    if (std::strstr(name, "flash_attn_ext_vec")) {
+        return {Splitting::vector, int(launch.gridDim.y)};
+    }
+    // With grouped heads, it holds a tile of K and one of V at once, and a little more.
+    const bool whole_tiles = launch.sharedMemBytes / (Splitting::kTileCells * args.head_size * sizeof(uint16_t)) == 2;
+    if (std::strstr(name, "flash_attn_ext_f16") && args.heads > args.kv_heads && whole_tiles &&
+        launch.gridDim.x % args.head_groups() == 0) {
+        return {Splitting::mma_f16, int(launch.gridDim.x / args.head_groups())};
+    }
+    return {};
+}
+
+Splitting StockSplitting::of(Tensor node, const AttentionArgs & args) {
+    const auto [entry, is_new] =
+        known_.try_emplace({args.head_size, args.heads, args.kv_heads, args.cells, args.rows != nullptr});
+    if (is_new) {
+        ggml_tensor twin = *node;
+        const cudaGraph_t graph = host_.record_attention(host_.backend, &twin);
+        cudaGraphNode_t nodes[4]; // a scan of the mask, the kernel, and one that joins its splits
+        size_t count = std::size(nodes);
+        check(cudaGraphGetNodes(graph, nodes, &count), "listing stock's launches");
+        for (size_t i = 0; i < count && !entry->second.form; ++i) {
+            cudaKernelNodeParams launch;
+            check(cudaGraphKernelNodeGetParams(nodes[i], &launch), "reading stock's launch");
+            entry->second = read_launch(launch, args);
+        }
+        check(cudaGraphDestroy(graph), "dropping stock's launches");
+    }
+    return entry->second;
+}
+
+} // namespace flashrt
