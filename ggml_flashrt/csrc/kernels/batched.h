@@ -35,15 +35,6 @@ constexpr int staged_position(int k, bool wide = false) {
     return k / kChunkValues * kChunkValues + place + k / 2 % 2;
 }
 
-// The column at a place in a block of the wide order.
-constexpr int wide_column(int place) {
-    const int word = place / 32 * 4 + place / 2 % 4, pair = place / 8 % 4;
-    return word / 2 * 16 + word % 2 * 4 + pair / 2 + pair % 2 * 8 + place % 2 * 2;
-}
-
-static_assert(wide_column(staged_position(45, true)) == 45 && wide_column(staged_position(22, true)) == 22,
-              "the two are inverses");
-
 // Pair `token * slots + slot` belongs to one expert. An expert's pairs are cut into groups, each a matmul tile wide.
 // Places are handed out by integer atomics. They vary from run to run, but no result depends on them.
 struct Groups {
@@ -96,7 +87,8 @@ struct Routing {
     float * weights = nullptr;
 };
 
-// Norms rows if asked to, and stages them. With `routing.groups.pairs`, it also routes and groups the tokens.
+// Norms rows if asked to, and stages them. With `routing.groups.pairs`, it also routes and groups the tokens,
+// which is all that it does for a width of zero.
 struct StageArgs {
     const float * x;
     int width, rows;
@@ -116,6 +108,7 @@ struct Product {
     int pairs_per_row = 0;   // 0 for a dense matrix; else how many pairs share an input row
     Merge merge;             // `out` is optional
     Bf16 * staged = nullptr; // optional
+    const float * in_scales = nullptr; // only for the exact matmul
 };
 
 struct MatmulArgs {
@@ -138,13 +131,14 @@ constexpr bool fits_matmul(const Device & device, const Matrix & matrix) {
 // The same for wide batches. Rows come in fours, outputs are aligned to 16 bytes, and only a GLU is staged.
 void wide_matmul(const Queue & queue, const MatmulArgs & args);
 
-// merge(sum over slots of weight * part, plus the shared part).
+// merge(the shared part, plus the sum over slots of part * factor * weight), rounded as in stock's weighted sum.
 struct CombineArgs {
     const float * parts;
     const float * weights;
     const float * shared; // optional
     int width, tokens, slots;
     Merge merge;
+    const float * factors = nullptr; // optional
 };
 void combine(const Queue & queue, const CombineArgs & args);
 

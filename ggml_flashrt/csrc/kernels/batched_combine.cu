@@ -18,23 +18,27 @@ static __global__ void __launch_bounds__(kCombineThreads) combine_quads(const __
         return rows ? reinterpret_cast<const float4 *>(rows)[index] : float4{};
     };
     const float4 residual = load(args.merge.residual, at);
-    float4 sum = load(args.shared, at);
+    // Adding minus zero changes no bit of the first product.
+    float4 sum = args.shared ? load(args.shared, at) : float4{-0.0f, -0.0f, -0.0f, -0.0f};
     const float4 * part = reinterpret_cast<const float4 *>(args.parts) + token * args.slots * quads + quad;
     const float * weight = args.weights + token * args.slots;
     constexpr int kTogether = 8; // loads in flight
 #pragma unroll 1
     for (int left = args.slots; left > 0; left -= kTogether, part += kTogether * quads, weight += kTogether) {
         float4 parts[kTogether];
-        float weights[kTogether];
+        float weights[kTogether], factors[kTogether];
 #pragma unroll
         for (int i = 0; i < kTogether; ++i) {
             parts[i] = part[min(i, left - 1) * quads];
             weights[i] = weight[min(i, left - 1)];
+            factors[i] = args.factors ? args.factors[weight - args.weights + min(i, left - 1)] : 1.0f;
         }
 #pragma unroll
         for (int i = 0; i < kTogether; ++i) {
             if (i < left) {
-                sum = sum + parts[i] * weights[i];
+                const float4 x = parts[i] * factors[i];
+                const float w = weights[i];
+                sum = {fmaf(x.x, w, sum.x), fmaf(x.y, w, sum.y), fmaf(x.z, w, sum.z), fmaf(x.w, w, sum.w)};
             }
         }
     }

@@ -99,7 +99,7 @@ static __global__ void __launch_bounds__(kRowThreads + 32) stage_row(const __gri
 
 template <int kQuads>
 static void launch_rows(const Queue & queue, const StageArgs & args) {
-    const dim3 grid(args.rows, ceil_div(args.width / 4, kQuads * kRowThreads));
+    const dim3 grid(args.rows, std::max(ceil_div(args.width / 4, kQuads * kRowThreads), 1));
     launch(queue, stage_row<kQuads>, grid, kRowThreads + (args.routing.groups.pairs ? 32 : 0), 0, args);
 }
 

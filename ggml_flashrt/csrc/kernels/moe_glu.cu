@@ -12,7 +12,6 @@ namespace flashrt::one_token {
 
 struct GluLaunch : MoeGluArgs {
     MoeGluShape shape;
-    int v_down;
 };
 
 struct GluHeader {
@@ -34,14 +33,6 @@ static __device__ __forceinline__ void request_rows(Transfer & transfer, char * 
                       present * matrices[0].row_bytes());
     }
     transfer.commit();
-}
-
-// The blocks share out an expert that the next kernel will read.
-static __device__ __forceinline__ void prefetch_share(const Matrix & matrix, int expert) {
-    const int bytes = matrix.expert_bytes(), share = round_up(ceil_div(bytes, gridDim.x), 128), start = blockIdx.x * share;
-    if (threadIdx.x % 32 == 0 && start < bytes) {
-        prefetch(matrix.row(expert, 0) + start, min(share, bytes - start));
-    }
 }
 
 static __device__ __forceinline__ void find_route(const GluLaunch & args, GluHeader & header) {
@@ -68,7 +59,7 @@ static __device__ __forceinline__ void find_route(const GluLaunch & args, GluHea
     }
     if (lane < args.gating.slots && blockIdx.x == 0) {
         args.route->slots[lane] = {choice.expert, choice.weight,
-                                   args.down.scale ? args.down.scale[choice.expert] : 1.0f};
+                                   args.down_scales ? args.down_scales[choice.expert] : 1.0f};
     }
 }
 
@@ -117,7 +108,6 @@ static __global__ void __launch_bounds__(kThreads + 32, 2) moe_glu_tile(const __
         header.chosen[warp].wait();
         request_rows(header.transfers[1 + warp], weights + (shared_blocks + warp * slot_blocks) * kBlockBytes,
                      args.routed, __shfl_sync(kAllLanes, header.experts[warp], 0), routed_rows);
-        if (args.v_down == 1) prefetch_share(args.down, header.experts[warp]);
     }
     if (present && slot >= 0) {
         header.chosen[slot].wait();
@@ -131,7 +121,6 @@ static __global__ void __launch_bounds__(kThreads + 32, 2) moe_glu_tile(const __
         }
         totals[block] = block_totals(weights, block, input.blocks()[place.next()]);
     }
-    if (args.v_down == 2 && warp < slots) prefetch_share(args.down, header.experts[warp]);
     barrier_of<kThreads>();
     if (32 * warp < (shared_rows + slots * routed_rows) * 2 * kRowLanes) {
         const float value = gated(row_sum(mine, present ? blocks : 0), terms);
@@ -145,7 +134,7 @@ void moe_glu(const Queue & queue, const MoeGluArgs & args) {
     const MoeGluShape shape(queue.device, args.input.width, args.shared[0].rows, args.routed[0].rows,
                             args.gating.slots);
     launch(queue, moe_glu_tile, on_every_sm(queue, shape.blocks), kThreads + 32, shape.shared_bytes,
-           GluLaunch{args, shape, getenv("V_DOWN") ? atoi(getenv("V_DOWN")) : 1});
+           GluLaunch{args, shape});
 }
 
 } // namespace flashrt::one_token

@@ -64,22 +64,34 @@ struct Bf16Scales {
         odd = decode(codes >> 4);
     }
 
+    // Stock reads a code's top bit as a sign.
+    static __device__ __forceinline__ Bf16Scales with_signs(uint32_t codes) {
+        Bf16Scales scales(codes);
+        scales.even = bit_cast<nv_bfloat162>(bit_cast<uint32_t>(scales.even) | (codes << 8 & 0x80008000));
+        scales.odd = bit_cast<nv_bfloat162>(bit_cast<uint32_t>(scales.odd) | (codes & 0x80008000));
+        return scales;
+    }
+
     __device__ __forceinline__ nv_bfloat162 operator[](int group) const {
         const nv_bfloat162 pair = group % 2 ? odd : even;
         return group < 2 ? __low2bfloat162(pair) : __high2bfloat162(pair);
     }
 };
 
-// Eight codes as four pairs: nibbles p and p + 4 in pair p.
-__device__ __forceinline__ uint4 decode_word(uint32_t word, nv_bfloat162 scale) {
+// Eight codes as four pairs: nibbles p and p + 4 in pair p. Pairs 0 and 1 have the first scale.
+__device__ __forceinline__ uint4 decode_word(uint32_t word, nv_bfloat162 first, nv_bfloat162 second) {
     // One product puts a nibble at bits 6 and 12. Of those, the mask keeps the magnitude and the sign, which makes a
     // BF16 that is too small by 2^126.
-    const auto pair = [&](uint32_t nibbles, uint32_t spread) {
+    const auto pair = [&](uint32_t nibbles, uint32_t spread, nv_bfloat162 scale) {
         return bit_cast<uint32_t>(__hmul2(bit_cast<nv_bfloat162>(nibbles * spread & 0x81c081c0), scale));
     };
     const uint32_t high = word >> 8;
-    return {pair(word & 0x000f000f, 0x1040), pair(word & 0x00f000f0, 0x104), pair(high & 0x000f000f, 0x1040),
-            pair(high & 0x00f000f0, 0x104)};
+    return {pair(word & 0x000f000f, 0x1040, first), pair(word & 0x00f000f0, 0x104, first),
+            pair(high & 0x000f000f, 0x1040, second), pair(high & 0x00f000f0, 0x104, second)};
+}
+
+__device__ __forceinline__ uint4 decode_word(uint32_t word, nv_bfloat162 scale) {
+    return decode_word(word, scale, scale);
 }
 
 } // namespace flashrt

@@ -110,7 +110,7 @@ struct MoeGluArgs {
     Input input;      // not normed
     Matrix shared[2]; // gate, up
     Matrix routed[2];
-    Matrix down; // its scales go into the route, and its chosen experts into L2
+    const float * down_scales = nullptr; // optional; they go into the route
     Gating gating;
     const float * logits = nullptr; // null if the route is given as `ids` and `weights`
     const int32_t * ids = nullptr;

@@ -61,7 +61,12 @@ __device__ __forceinline__ void copy_async(void * shared, const void * global) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)), "l"(global) : "memory");
 }
 
-// The same, or zeros if nothing is `wanted`.
+// The same for 8 bytes, which go through L1.
+__device__ __forceinline__ void copy_pair_async(void * shared, const void * global) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(shared_address(shared)), "l"(global) : "memory");
+}
+
+// 16 bytes, or zeros if nothing is `wanted`.
 __device__ __forceinline__ void copy_or_zero_async(void * shared, const void * global, bool wanted) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global),
                  "r"(wanted ? 16 : 0)

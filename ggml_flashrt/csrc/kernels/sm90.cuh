@@ -61,24 +61,16 @@ __device__ __forceinline__ void claim_registers() {
 }
 
 // clang-format off
-#define FRT_EIGHT(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
-                     "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
-#define FRT_SUMS8 FRT_EIGHT(0)
-#define FRT_SUMS16 FRT_SUMS8, FRT_EIGHT(8)
-#define FRT_SUMS24 FRT_SUMS16, FRT_EIGHT(16)
-#define FRT_SUMS32 FRT_SUMS24, FRT_EIGHT(24)
-#define FRT_SUMS40 FRT_SUMS32, FRT_EIGHT(32)
-#define FRT_SUMS48 FRT_SUMS40, FRT_EIGHT(40)
-#define FRT_SUMS56 FRT_SUMS48, FRT_EIGHT(48)
-#define FRT_SUMS64 FRT_SUMS56, FRT_EIGHT(56)
-#define FRT_NAMES8 "%0,%1,%2,%3,%4,%5,%6,%7"
-#define FRT_NAMES16 FRT_NAMES8 ",%8,%9,%10,%11,%12,%13,%14,%15"
-#define FRT_NAMES24 FRT_NAMES16 ",%16,%17,%18,%19,%20,%21,%22,%23"
-#define FRT_NAMES32 FRT_NAMES24 ",%24,%25,%26,%27,%28,%29,%30,%31"
-#define FRT_NAMES40 FRT_NAMES32 ",%32,%33,%34,%35,%36,%37,%38,%39"
-#define FRT_NAMES48 FRT_NAMES40 ",%40,%41,%42,%43,%44,%45,%46,%47"
-#define FRT_NAMES56 FRT_NAMES48 ",%48,%49,%50,%51,%52,%53,%54,%55"
-#define FRT_NAMES64 FRT_NAMES56 ",%56,%57,%58,%59,%60,%61,%62,%63"
+#define FRT_FOUR(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#define FRT_SIXTEEN(i) FRT_FOUR(i), FRT_FOUR(i + 4), FRT_FOUR(i + 8), FRT_FOUR(i + 12)
+#define FRT_SUMS16 FRT_SIXTEEN(0)
+#define FRT_SUMS32 FRT_SUMS16, FRT_SIXTEEN(16)
+#define FRT_SUMS48 FRT_SUMS32, FRT_SIXTEEN(32)
+#define FRT_SUMS64 FRT_SUMS48, FRT_SIXTEEN(48)
+#define FRT_NAMES16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
+#define FRT_NAMES32 FRT_NAMES16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define FRT_NAMES48 FRT_NAMES32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
+#define FRT_NAMES64 FRT_NAMES48 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 #define FRT_MMA(name, count, form, operands)                                                             \
     __device__ __forceinline__ void name(float (&d)[count], uint4 a, uint64_t b) {                       \
         asm volatile("wgmma.mma_async.sync.aligned." form " {" FRT_NAMES##count "}, " operands ";"       \
@@ -88,11 +80,8 @@ __device__ __forceinline__ void claim_registers() {
 // d += a * b for 64 x 16 values of a, each warp holding 16 rows as for mma_bf16, and 2 * count columns.
 // A row of b's tile is a column's k values.
 FRT_MMA(mma_bf16, 16, "m64n32k16.f32.bf16.bf16", "{%16,%17,%18,%19}, %20, 1, 1, 1, 0")
-FRT_MMA(mma_bf16, 24, "m64n48k16.f32.bf16.bf16", "{%24,%25,%26,%27}, %28, 1, 1, 1, 0")
 FRT_MMA(mma_bf16, 32, "m64n64k16.f32.bf16.bf16", "{%32,%33,%34,%35}, %36, 1, 1, 1, 0")
-FRT_MMA(mma_bf16, 40, "m64n80k16.f32.bf16.bf16", "{%40,%41,%42,%43}, %44, 1, 1, 1, 0")
 FRT_MMA(mma_bf16, 48, "m64n96k16.f32.bf16.bf16", "{%48,%49,%50,%51}, %52, 1, 1, 1, 0")
-FRT_MMA(mma_bf16, 56, "m64n112k16.f32.bf16.bf16", "{%56,%57,%58,%59}, %60, 1, 1, 1, 0")
 FRT_MMA(mma_bf16, 64, "m64n128k16.f32.bf16.bf16", "{%64,%65,%66,%67}, %68, 1, 1, 1, 0")
 FRT_MMA(mma_f16,  32, "m64n64k16.f32.f16.f16", "{%32,%33,%34,%35}, %36, 1, 1, 1, 0")
 // Here a row of b's tile is one k's 64 columns.

@@ -26,7 +26,7 @@ public:
         const CUresult status = encode(&map_, CU_TENSOR_MAP_DATA_TYPE_UINT32, 2, const_cast<void *>(data), sizes,
                                        strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
                                        swizzle ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
-                                       V_PROMO, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+                                       CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
         check(status == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue, "describing a tensor's boxes");
     }
 

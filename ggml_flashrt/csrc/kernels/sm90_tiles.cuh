@@ -18,16 +18,27 @@ using batched::kWideGroup;
 using batched::Product;
 
 constexpr int kTileRows = 256;
-constexpr int kLeastColumns = 32, kColumnStep = V_STEP;
+constexpr int kColumnStep = 32; // finer steps lose more to the instruction cache than they save
 constexpr int kTileThreads = 3 * kGroupThreads;
 constexpr int kConsumerWarps = 2 * kGroupThreads / 32;
-constexpr int kMostTiles = V_TILES; // for one block
+constexpr int kProducerRegisters = 56, kConsumerRegisters = 224;
+constexpr int kMostTiles = 384; // for one block
 
 struct Tile {
     int16_t product, expert;
     int16_t columns, row_tile;
     int32_t first_column; // a token, or a place among the expert's pairs
 };
+
+struct TileTables {
+    int owners[kConsumerWarps][kWideGroup]; // each warp's own list of the tokens or pairs in its tile's columns
+    Tile tiles[kMostTiles];
+};
+
+// Which of four neighbouring rows a consumer's lanes hold as their row `r`.
+constexpr int row_of_four(bool glu, int consumer, int r) {
+    return glu ? consumer + r % 2 * 2 : r;
+}
 
 constexpr int output_rows(const Product & product) {
     return product.up.data ? kTileRows / 2 : kTileRows;
@@ -41,12 +52,12 @@ struct Tiling : batched::MatmulArgs {
     int dense_columns = kWideGroup; // tokens in a tile of a dense product
     int blocks;
 
-    // Narrow tiles fill more SMs, but a tile costs as much as `least_cost` columns, and `fixed_cost` more.
-    Tiling(const batched::MatmulArgs & args, int sm_count, int least_cost, int fixed_cost) : MatmulArgs(args) {
+    // Narrow tiles fill more SMs, but a tile costs as much as `fixed_cost` more columns.
+    Tiling(const batched::MatmulArgs & args, int sm_count, int fixed_cost) : MatmulArgs(args) {
         const auto cost = [&](int columns) {
-            return ceil_div(most_tiles(columns), sm_count) * (std::max(columns, least_cost) + fixed_cost);
+            return ceil_div(most_tiles(columns), sm_count) * (columns + fixed_cost);
         };
-        for (int columns = kWideGroup; !groups.pairs && columns >= kLeastColumns; columns -= kColumnStep) {
+        for (int columns = kWideGroup; !groups.pairs && columns > 0; columns -= kColumnStep) {
             dense_columns = cost(columns) < cost(dense_columns) ? columns : dense_columns;
         }
         const int tiles = most_tiles(dense_columns);
@@ -55,7 +66,8 @@ struct Tiling : batched::MatmulArgs {
 
     // All threads fill in this block's tiles, and get their number. The groups are read past L1, which only the PDL
     // wait refreshes.
-    __device__ __forceinline__ int list(Tile (&tiles)[kMostTiles]) const {
+    __device__ __forceinline__ int list(TileTables & tables) const {
+        Tile * const tiles = tables.tiles;
         static_assert(kMostTiles <= kTileThreads, "a thread finds one tile");
         if (threadIdx.x < kMostTiles) {
             tiles[threadIdx.x] = find(threadIdx.x * gridDim.x + blockIdx.x);
@@ -65,7 +77,7 @@ struct Tiling : batched::MatmulArgs {
 
     // The columns that a tile's MMAs span.
     __device__ __forceinline__ int span(const Tile & tile) const {
-        return products[tile.product].pairs_per_row ? max(int(round_up(tile.columns, kColumnStep)), kLeastColumns)
+        return products[tile.product].pairs_per_row ? int(round_up(tile.columns, kColumnStep))
                                                     : dense_columns;
     }
 
@@ -155,7 +167,7 @@ struct Sums {
 
 // Calls `use` with zeroed sums for `span` columns. Each span has an epilogue of its own: if their sums met again,
 // ptxas would run the MMAs one at a time.
-template <int kColumns = kLeastColumns, typename Use>
+template <int kColumns = kColumnStep, typename Use>
 __device__ __forceinline__ void with_sums(int span, Use use) {
     if (kColumns == kWideGroup || span == kColumns) {
         use(Sums<kColumns>());
@@ -164,15 +176,12 @@ __device__ __forceinline__ void with_sums(int span, Use use) {
     }
 }
 
-// Each consumer warp's own list of the tokens or pairs in its tile's columns.
-using OwnerTables = int[kConsumerWarps][kWideGroup];
-
 // Made before a tile's MMAs, so that its loads have landed when they end.
 class TileEpilogue {
 public:
     // `gains` are what the sums are too small by: the matrix's, then up's.
-    __device__ __forceinline__ TileEpilogue(const Tiling & tiling, const Tile & tile, float2 gains, OwnerTables & tables)
-        : product_(tiling.products[tile.product]), table_(tables[threadIdx.x / 32 - 4]) {
+    __device__ __forceinline__ TileEpilogue(const Tiling & tiling, const Tile & tile, float2 gains, TileTables & tables)
+        : product_(tiling.products[tile.product]), table_(tables.owners[threadIdx.x / 32 - 4]) {
         const bool glu = product_.up.data;
         const int place = (threadIdx.x - kGroupThreads) / 4;
         row_ = tile.row_tile * output_rows(product_) + (glu ? place % 32 * 4 + place / 32 : place * 4);
@@ -186,9 +195,9 @@ public:
         for (int r = 0; r < 4; ++r) {
             const bool up = glu && r >= 2;
             const Matrix & matrix = up ? product_.up : product_.matrix;
-            const int row = row_ + (glu ? r % 2 * 2 : r);
+            const int row = row_ + row_of_four(glu, 0, r);
             scales_[r / 2] = (up ? gains.y : gains.x) * (matrix.scale ? matrix.scale[tile.expert] : 1.0f);
-            biases_[r] = matrix.bias && present ? matrix.bias[tile.expert * matrix.rows + row] : 0.0f;
+            biases_[r] = matrix.bias && present ? matrix.bias[tile.expert * matrix.rows + row] : -0.0f;
         }
     }
 
@@ -229,8 +238,8 @@ public:
             }
         } else if (merge.residual) {
             // Residuals load first, and several together, since the output may be their memory.
-            const Affine affine = merge.scaled ? merge.affine : Affine{};
-            constexpr int kTogether = kLaneColumns % 8 ? kLaneColumns / 2 : 8;
+            const Affine affine = merge.scaled ? merge.affine : Affine{1.0f, -0.0f};
+            constexpr int kTogether = 8;
 #pragma unroll
             for (int first = 0; first < kLaneColumns; first += kTogether) {
                 float4 residuals[kTogether] = {};

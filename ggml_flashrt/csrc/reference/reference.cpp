@@ -1,3 +1,4 @@
+#include "ggml.h"
 #include "reference/reference.h"
 
 #include <cmath>
@@ -36,7 +37,14 @@ Check prepare(const Memory & memory, const Plan & plan, unsigned seed, const std
     Sampler sampler(seed);
     std::vector<TokenCheck> checks;
     for (int token : sampler.tokens(token_count(plan))) {
-        checks.push_back(std::visit([&](const auto & part) { return prepare_token(memory, part, token); }, plan));
+        const auto check_of = [&](const auto & part) -> TokenCheck {
+            if constexpr (std::is_same_v<decltype(part), const HeadsArgs &>) {
+                GGML_ABORT("an exact window is checked by its bits");
+            } else {
+                return prepare_token(memory, part, token);
+            }
+        };
+        checks.push_back(std::visit(check_of, plan));
     }
     Report report;
     double limit = kAttentionLimit;

@@ -49,7 +49,7 @@ void flashrt_destroy(flashrt_context * context) {
         const std::vector<Window> & table = window_table();
         for (size_t row = 0; row < table.size(); ++row) {
             std::string extra;
-            if (table[row].match == match_moeffn && table[row].level == Level::exact) {
+            if (table[row].match == match_moeffn && table[row].most_tokens == 1) {
                 extra = context->fired[row + 1] ? " act_q8=1" : " act_q8=0";
             }
             std::fprintf(stderr, "frt-stats %s fired=%ld%s\n", table[row].name, context->fired[row], extra.c_str());

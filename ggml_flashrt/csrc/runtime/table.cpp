@@ -42,6 +42,9 @@ const std::vector<Window> & window_table() {
         {"p_matmul",    reordered, 1, 129, any, match_matvec,    "any NVFP4 MUL_MAT, with scale and bias"},
         {"p_matmul_id", reordered, 1, 129, any, match_matvec_id, "any NVFP4 MUL_MAT_ID, with scale and bias"},
         {"p_attn",      reordered, 1, 129, any, match_attention, "prefill attention over the cells that the mask shows"},
+
+        {"x_moeffn",    exact,     1, 129, any, match_moeffn,    "sorting, routed experts, amax rescale, weighted sum"},
+        {"x_qkrope",    exact,     1, 129, any, match_heads,     "Q/K norm and RoPE of one projection"},
     };
     // clang-format on
     return table;

@@ -11,7 +11,7 @@ static float * take_traced(const Launch & launch, Carver & carver, size_t rows, 
     return launch.trace ? carver.take<float>(rows * width) : nullptr;
 }
 
-static Routing take_routing(Carver & carver, const GivenIds & given, int tokens) {
+Routing take_routing(Carver & carver, const GivenIds & given, int tokens) {
     Routing routing;
     Groups & groups = routing.groups;
     if (given.ids) {

@@ -96,7 +96,7 @@ static bool run_experts(const Launch & launch, const FfnPlan & plan) {
     MoeGluArgs up{{plan.x, width},
                   {plan.dense[0], plan.dense[1]},
                   {plan.routed[0], plan.routed[1]},
-                  plan.routed[2],
+                  plan.routed[2].scale,
                   plan.gating,
                   nullptr,
                   plan.given.ids,

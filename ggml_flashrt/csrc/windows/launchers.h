@@ -34,7 +34,16 @@ bool run(const Launch & launch, const AttentionArgs & plan);
 
 } // namespace one_token
 
+namespace exact {
+
+bool run(const Launch & launch, const ExactExpertsPlan & plan);
+bool run(const Launch & launch, const HeadsArgs & plan);
+
+} // namespace exact
+
 namespace batched {
+
+Routing take_routing(Carver & carver, const GivenIds & given, int tokens);
 
 bool run(const Launch & launch, const ProjectionPlan & plan);
 bool run(const Launch & launch, const NormedPlan & plan);
@@ -47,7 +56,12 @@ bool run(const Launch & launch, const AttentionArgs & plan);
 inline bool run(const Launch & launch, const Plan & plan) {
     return std::visit(
         [&](const auto & part) {
-            return token_count(plan) == 1 ? one_token::run(launch, part) : batched::run(launch, part);
+            using Part = std::decay_t<decltype(part)>;
+            if constexpr (std::is_same_v<Part, HeadsArgs> || std::is_same_v<Part, ExactExpertsPlan>) {
+                return exact::run(launch, part);
+            } else {
+                return token_count(plan) == 1 ? one_token::run(launch, part) : batched::run(launch, part);
+            }
         },
         plan);
 }

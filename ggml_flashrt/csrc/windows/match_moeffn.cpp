@@ -95,7 +95,22 @@ std::optional<ProjectionPart> take_shared(Walk & walk, Tensor in, std::optional<
     return down;
 }
 
+// Stock's MMQ splits rows among SMs, which changes their sums, unless its tiles fill nine tenths of their waves. Nine
+// waves do. It has a tile for 128 rows of each expert, and more for the pairs, of which a tile takes fewer than twice
+// an expert's share.
+bool stock_sums_rows_whole(const FfnPlan & ffn, const Device & device) {
+    const int pairs = ffn.tokens * ffn.given.slots, experts = ffn.given.experts;
+    const int columns = experts + pairs / std::clamp(2 * ceil_div(pairs, experts), 8, 128);
+    return columns * ceil_div(std::min(ffn.routed[0].rows, ffn.routed[2].rows), 128) >= 9 * device.sm_count;
+}
+
 bool fits(const Walk & walk, const FfnPlan & ffn) {
+    if (ffn.tokens > 1 && walk.site().exact && !stock_sums_rows_whole(ffn, walk.site().device)) {
+        return walk.decline("the experts are so few or small that stock may split their rows");
+    }
+    if (ffn.tokens > 1 && walk.site().exact && (ffn.routed[0].bias || ffn.routed[1].bias)) {
+        return walk.decline("the experts have biases");
+    }
     if (ffn.tokens > 1) {
         return ffn.routed[2].rows % 4 == 0 || walk.decline("the output rows do not come in fours");
     }
@@ -119,7 +134,9 @@ bool match_moeffn(Walk & walk, Plan & plan) {
     }
     FfnPlan ffn{};
     Tensor in = glu->gate.in, hidden = glu->out, weights = nullptr;
-    auto shared_glu = take_glu(walk, GGML_OP_MUL_MAT, in);
+    // Stock splits the rows of a dense product for many tokens, so its bits need its own kernel.
+    const bool routed_only = walk.site().exact && glu->gate.tokens > 1;
+    auto shared_glu = routed_only ? std::nullopt : take_glu(walk, GGML_OP_MUL_MAT, in);
     Tensor factor = take_rescale(walk, hidden, ffn.rescale);
     const auto down = take_projection(walk, GGML_OP_MUL_MAT_ID, hidden);
     if (!down || down->in != hidden || down->ids != glu->gate.ids || down->matrix.bias) {
@@ -129,7 +146,7 @@ bool match_moeffn(Walk & walk, Plan & plan) {
     if (!sum || !(router ? origin(weights) == router->weights : walk.precedes(weights))) {
         return walk.decline("the experts' sum is not one that stock fuses");
     }
-    const auto shared_down = take_shared(walk, in, shared_glu, sum);
+    const auto shared_down = routed_only ? std::nullopt : take_shared(walk, in, shared_glu, sum);
     const MergePart merged = take_merge(walk, sum);
 
     ffn.tokens = down->tokens;
@@ -157,7 +174,7 @@ bool match_moeffn(Walk & walk, Plan & plan) {
         ffn.dense[2] = shared_down->matrix;
         ffn.constant &= shared_glu->gate.constant && shared_glu->up.constant && shared_down->constant;
     }
-    plan = ffn;
+    plan = routed_only ? Plan(ExactExpertsPlan{ffn}) : Plan(ffn);
     return fits(walk, ffn) && walk.seal({merged.out});
 }
 

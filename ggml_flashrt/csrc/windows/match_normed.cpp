@@ -1,4 +1,5 @@
-// qkv, with its stage qkrope, and lmhead: a norm, its projections, and what follows them head by head.
+// qkv, with its stage qkrope, and lmhead: a norm, its projections, and what follows them head by head. x_qkrope is that
+// stage alone, for one projection.
 //
 // Architectures interleave Q, K and V in different orders, so each node is offered to every projection in turn.
 #include <algorithm>
@@ -94,7 +95,7 @@ bool take_head_norm(Walk & walk, Lane & lane, int tokens) {
         Walk stored = ahead;
         Lane with_store = next;
         const bool adjacent = ahead.last() == normed + 1;
-        next.ops.fused = adjacent && (ahead.stock_fuses(walk.next(), {next.out}) ||
+        next.ops.fused = walk.site().exact && adjacent && (ahead.stock_fuses(walk.next(), {next.out}) ||
                                       (take_store(stored, with_store, tokens) && stored.last() == normed + 3 &&
                                        stored.stock_fuses(walk.next(), {with_store.out})));
     }
@@ -185,6 +186,27 @@ bool match_normed(Walk & walk, Plan & plan, bool is_head) {
 
 bool match_qkv(Walk & walk, Plan & plan) {
     return match_normed(walk, plan, false);
+}
+
+bool match_heads(Walk & walk, Plan & plan) {
+    Tensor first = walk.peek(GGML_OP_RMS_NORM), in = first ? first->src[0] : nullptr;
+    if (!in || !walk.takes_tokens(in->ne[2]) || !is_floats(in, ggml_nelements(in)) || !is_aligned(in)) {
+        return false;
+    }
+    const int tokens = in->ne[2];
+    Lane lane{in, int(in->ne[0] * in->ne[1]), {}, true, {}};
+    if (!take_head_norm(walk, lane, tokens)) {
+        return false;
+    }
+    take_store(walk, lane, tokens);
+    // A warp reads its heads before it writes them, so only an exact alias is safe.
+    if ((overlap(lane.out, in) && (lane.out->data != in->data || lane.ops.cache_rows)) ||
+        std::any_of(lane.inputs.begin(), lane.inputs.end(), [&](Tensor other) { return overlap(lane.out, other); })) {
+        return walk.decline("the output overwrites an operand");
+    }
+    lane.ops.out = lane.out->data;
+    plan = HeadsArgs{{data_of(in)}, {int(in->ne[1])}, {lane.ops}, tokens, lane.constant};
+    return walk.seal({lane.out});
 }
 
 bool match_lmhead(Walk & walk, Plan & plan) {

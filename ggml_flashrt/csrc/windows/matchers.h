@@ -11,6 +11,7 @@ bool match_matvec_id(Walk & walk, Plan & plan);
 bool match_oproj(Walk & walk, Plan & plan);
 bool match_qkv(Walk & walk, Plan & plan);
 bool match_lmhead(Walk & walk, Plan & plan);
+bool match_heads(Walk & walk, Plan & plan);
 bool match_denseffn(Walk & walk, Plan & plan);
 bool match_moeffn(Walk & walk, Plan & plan);
 bool match_attention(Walk & walk, Plan & plan);

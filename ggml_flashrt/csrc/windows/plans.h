@@ -57,7 +57,10 @@ struct FfnPlan {
     bool constant;
 };
 
-using Plan = std::variant<ProjectionPlan, NormedPlan, FfnPlan, AttentionArgs>;
+// Routed experts of many tokens, on a given route, with stock's bits.
+struct ExactExpertsPlan : FfnPlan {};
+
+using Plan = std::variant<ProjectionPlan, NormedPlan, FfnPlan, ExactExpertsPlan, HeadsArgs, AttentionArgs>;
 
 inline int token_count(const Plan & plan) {
     return std::visit(
