@@ -1,10 +1,13 @@
-"""Running samples through a model, under one of the probe's evaluation callbacks."""
+"""Running samples through a model."""
 
 import ctypes
+import os
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import TypeVar
+from pathlib import Path
+from typing import Any, TypeVar
+from unittest.mock import patch
 
 import numpy as np
 from tqdm import tqdm
@@ -38,18 +41,20 @@ class Runner:
         return texts
 
     @contextmanager
-    def steps(self, tokens: Tokens, callback: str, state: ctypes.Structure) -> Iterator[Iterator[np.ndarray]]:
-        """The logits of each step, which are valid until the next."""
-        with self.loaded.context(
-            cb_eval=ctypes.cast(self.probe.library[callback], self.loaded.llama.ggml_backend_sched_eval_callback),
-            cb_eval_user_data=ctypes.addressof(state),
-            n_ctx=max(len(tokens), STEP),
-            n_batch=STEP,
-            n_ubatch=STEP,
-            n_threads=THREADS,
-            n_threads_batch=THREADS,
-        ) as context:
+    def steps(self, tokens: Tokens, fp8_file: Path | None = None, **settings: object) -> Iterator[Iterator[np.ndarray]]:
+        """The logits of each step, which are valid until the next. `fp8_file` turns the FP8 windows on."""
+        sizes = {"n_ctx": max(len(tokens), STEP), "n_batch": STEP, "n_ubatch": STEP}
+        with ExitStack() as stack:
+            with patch.dict(os.environ, FRT_FP8=str(fp8_file or 0), FRT_FP8_MIN_TOKENS="2"):
+                context = stack.enter_context(
+                    self.loaded.context(**sizes, n_threads=THREADS, n_threads_batch=THREADS, **settings)
+                )
             yield map(context.decode, batches(tokens, STEP))
+
+    def callback(self, name: str, state: ctypes.Structure) -> dict[str, Any]:
+        """The settings that run one of the probe's evaluation callbacks."""
+        function = ctypes.cast(self.probe.library[name], self.loaded.llama.ggml_backend_sched_eval_callback)
+        return {"cb_eval": function, "cb_eval_user_data": ctypes.addressof(state)}
 
 
 @contextmanager

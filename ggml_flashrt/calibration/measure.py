@@ -8,6 +8,7 @@ from math import isfinite
 import numpy as np
 
 from ggml_flashrt.calibration.forward import Runner, Tokens, progress
+from ggml_flashrt.calibration.store import middle_bytes
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.host.probe import Probe
 from ggml_flashrt.models.inspect import Model, StoredTensor
@@ -54,6 +55,10 @@ def weight_amax(probe: Probe, tensor: StoredTensor) -> float:
     return largest
 
 
+def fingerprint(probe: Probe, tensor: StoredTensor) -> str:
+    return f"{probe.fnv1a(np.frombuffer(middle_bytes(tensor), np.uint8)):016x}"
+
+
 def watch_products(runner: Runner, model: Model, samples: Sequence[Tokens]) -> dict[str, Product]:
     """By the name of each weight that is multiplied, in the graph's order."""
     weights = {tensor.name: tensor for tensor in model.tensors}
@@ -78,7 +83,7 @@ def watch_products(runner: Runner, model: Model, samples: Sequence[Tokens]) -> d
 def _entries(runner: Runner, tokens: Tokens) -> list[_Entry]:
     log = _Log((_Entry * _MAX_PRODUCTS)(), _MAX_PRODUCTS)
     entries: list[_Entry] = []
-    with runner.steps(tokens, "frt_watch_amax", log) as steps:
+    with runner.steps(tokens, **runner.callback("frt_watch_amax", log)) as steps:
         for _logits in steps:
             if log.count > log.capacity:
                 raise UserError(f"the model has over {_MAX_PRODUCTS:,} products a step; calibrate a smaller one.")

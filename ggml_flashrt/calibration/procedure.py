@@ -2,12 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 
 from ggml_flashrt.calibration import fidelity
-from ggml_flashrt.calibration.emulation import Emulator
-from ggml_flashrt.calibration.forward import Runner, Tokens, open_runner, progress
-from ggml_flashrt.calibration.measure import watch_products, weight_amax
+from ggml_flashrt.calibration.emulation import Emulator, WindowEmulator
+from ggml_flashrt.calibration.forward import THREADS, Runner, Tokens, open_runner, progress
+from ggml_flashrt.calibration.measure import fingerprint, watch_products, weight_amax
 from ggml_flashrt.calibration.samples import Sample
 from ggml_flashrt.calibration.scales import Calibration, Key, reduce_maxima, scale_of
 from ggml_flashrt.calibration.selection import choose_kept, covered_shares
@@ -30,7 +32,7 @@ def calibrate_anew(
 ) -> Calibration:
     builds = ensure_builds(request)
     with ExitStack() as stack:
-        stack.enter_context(captured_log(load_binding(builds, builds.flashrt)))
+        log = stack.enter_context(captured_log(load_binding(builds, builds.flashrt)))
         runner = stack.enter_context(open_runner(builds, model))
         original = Emulator(builds, stack.enter_context(open_runner(builds, reference)), {}) if reference else None
         seen = runner.tokenize(samples, key.sequence_length)
@@ -41,10 +43,19 @@ def calibrate_anew(
         if verbose:
             notice(format_spread({name: product.maxima for name, product in products.items()}, percentile))
         inputs = {name: scale_of(reduce_maxima(product.maxima, percentile)) for name, product in products.items()}
-        weights = {name: scale_of(weight_amax(runner.probe, product.weight)) for name, product in products.items()}
+        tensors = [product.weight for product in products.values()]
+        with ThreadPoolExecutor(THREADS) as pool:
+            maxima = pool.map(partial(weight_amax, runner.probe), tensors)
+            weights = dict(zip(products, map(scale_of, maxima), strict=True))
+        fingerprints = {tensor.name: fingerprint(runner.probe, tensor) for tensor in tensors}
 
         shares = covered_shares(products)
-        emulator = Emulator(builds, runner, {name: (inputs[name], weights[name]) for name in shares})
+        scales = {name: (inputs[name], weights[name]) for name in shares}
+        emulator = (
+            WindowEmulator(builds, runner, scales, fingerprints, log)
+            if builds.on_hopper
+            else Emulator(builds, runner, scales)
+        )
         kept = choose_kept(emulator, shares, seen)
         in_fp8 = [name for name in shares if name not in kept]
         emulator.saturated.clear()
@@ -52,7 +63,7 @@ def calibrate_anew(
 
     not_covered = [name for name in products if name not in shares]
     share = sum(shares[name] for name in in_fp8)
-    return Calibration(key, inputs, weights, kept, not_covered, share, dict(emulator.saturated), figures)
+    return Calibration(key, inputs, weights, fingerprints, kept, not_covered, share, dict(emulator.saturated), figures)
 
 
 def _unseen(runner: Runner, held_out: Sequence[Sample], seen: Sequence[Tokens], length: int) -> list[Tokens]:

@@ -53,8 +53,9 @@ class Calibration:
     key: Key
     activation_scales: dict[str, float]
     weight_scales: dict[str, float]
+    fingerprints: dict[str, str]  # of each weight, by which the overlay knows its model
     kept_in_16_bits: list[str]  # because they would spoil the logits
-    not_covered: list[str]  # the head, experts, and weights of other types
+    not_covered: list[str]  # the head, routers, experts, and weights of other types or odd shapes
     fp8_share: float  # of the multiplications in the blocks' products
     saturated: dict[str, int]  # for each product in FP8, how many of its input's values on the held-out text
     fidelity: dict[str, Fidelity]  # on the held-out text, by comparison

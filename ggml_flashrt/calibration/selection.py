@@ -15,6 +15,7 @@ from ggml_flashrt.calibration.forward import Tokens, progress
 from ggml_flashrt.calibration.measure import Product
 from ggml_flashrt.calibration.samples import spread
 from ggml_flashrt.calibration.scales import BLOCK_WEIGHT
+from ggml_flashrt.models.inspect import StoredTensor
 
 FP8_WEIGHT_TYPES = ("NVFP4", "F16", "BF16")
 
@@ -32,8 +33,15 @@ def covered_shares(products: Mapping[str, Product]) -> dict[str, float]:
     return {
         name: product.work / total
         for name, product in in_blocks.items()
-        if product.dense and product.weight.type in FP8_WEIGHT_TYPES
+        if product.dense and _window_takes(product.weight)
     }
+
+
+def _window_takes(weight: StoredTensor) -> bool:
+    """A router and a shared expert run in the window of the routed experts."""
+    width, rows = weight.shape[:2]
+    with_experts = "ffn_gate_inp" in weight.name or "_shexp" in weight.name
+    return weight.type in FP8_WEIGHT_TYPES and width % 64 == 0 and rows % 4 == 0 and not with_experts
 
 
 def choose_kept(emulator: Emulator, shares: Mapping[str, float], samples: Sequence[Tokens]) -> list[str]:

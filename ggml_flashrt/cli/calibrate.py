@@ -70,11 +70,11 @@ def calibrate(
     table: bool,
     verbose: bool,
 ) -> None:
-    """Find static FP8 scales, and measure what they would do to the logits.
+    """Find static FP8 scales, and measure what they do to the logits.
 
     Runs pieces of text through the model, saves an E4M3 scale for each weight matrix and for its input, and lists the
-    products that must stay in 16 bits. FP8 is emulated on the CPU: no kernel reads the scales yet, so they change
-    neither the speed nor the output of any other command.
+    products that must stay in 16 bits. `serve --fp8` uses the result. Without a Hopper GPU, FP8 is emulated on
+    the CPU, which is slow.
     """
     calibrator = Calibrator(model, sequence_length, folder, request, reference=reference)
     documents = _documents(files)

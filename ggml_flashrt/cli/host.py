@@ -11,6 +11,7 @@ from typing import NoReturn
 import click
 
 from ggml_flashrt import layout
+from ggml_flashrt.calibration.serving import fp8_switches, require_calibration
 from ggml_flashrt.cli.options import NO_GPU, PATH, build_options, output_file
 from ggml_flashrt.console import notice
 from ggml_flashrt.doctor.selfcheck.check import guard_switches
@@ -65,8 +66,12 @@ def bundle(request: BuildRequest, out: Path) -> None:
 @click.command(context_settings={"ignore_unknown_options": True, "help_option_names": ["--help"]})
 @click.argument("flags", nargs=-1, type=click.UNPROCESSED, metavar="-m MODEL [llama-server flags]")
 @click.option("--no-self-check", is_flag=True, help="Run no self-check, and turn off no window that failed one.")
+@click.option("--fp8", is_flag=True, help="Run dense prefill products in FP8, by the model's latest calibration.")
+@click.option("--fp8-calibration", type=PATH, metavar="FILE", help="The same, by this calibration.")
 @build_options
-def serve(request: BuildRequest, flags: tuple[str, ...], no_self_check: bool) -> None:
+def serve(
+    request: BuildRequest, flags: tuple[str, ...], no_self_check: bool, fp8: bool, fp8_calibration: Path | None
+) -> None:
     """Become the patched llama-server, after building what is missing.
 
     On a GPU and build that it has not seen, it first checks the windows on tiny models, and turns off any that fail.
@@ -75,7 +80,9 @@ def serve(request: BuildRequest, flags: tuple[str, ...], no_self_check: bool) ->
     models = [value for flag, value in pairwise(flags) if flag in ("-m", "--model")]
     if not models:
         raise UserError("no model was given; add -m MODEL.gguf.")
-    check_model(Path(models[-1]))
+    model = check_model(Path(models[-1]))
+    if fp8_calibration:
+        require_calibration(fp8_calibration, model)
     require_free_port(flags, os.environ)
     if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # nohup's choice stands
         signal.signal(signal.SIGHUP, lambda number, _frame: sys.exit(128 + number))
@@ -83,6 +90,8 @@ def serve(request: BuildRequest, flags: tuple[str, ...], no_self_check: bool) ->
     if not builds.devices:
         notice(NO_GPU)
     switches = guard_switches(builds) if builds.devices and not no_self_check else {}
+    if fp8 or fp8_calibration:
+        switches |= fp8_switches(request, builds, model, fp8_calibration)
     _become(builds.flashrt / "llama-server", flags, os.environ | library_path(builds.flashrt) | switches)
 
 

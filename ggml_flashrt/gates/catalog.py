@@ -8,8 +8,9 @@ from ggml_flashrt.host.probe import Window
 
 
 def opt_in_switches(catalog: Sequence[Window]) -> dict[str, str]:
-    """The variables that turn the approximate structures on."""
-    return {f"FRT_{window.name.upper()}": "1" for window in catalog if window.level == "approximate"}
+    """The variables that turn the approximate structures on, but for those in FP8, which need a calibration."""
+    approximate = [window.name for window in catalog if window.level == "approximate"]
+    return {f"FRT_{name.upper()}": "1" for name in approximate if not name.startswith("f_")}
 
 
 def format_catalog(catalog: Sequence[Window]) -> str:

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from ggml_flashrt.errors import UserError
+from ggml_flashrt.host.driver import installed_gpus
 from ggml_flashrt.host.tools import prepend_path, run_quietly
 
 PROGRAMS = (
@@ -65,6 +66,11 @@ class Builds:
             os.environ | library_path(self.stock),
         )
         return [Device(backend, name, int(free) << 20) for backend, name, free in DEVICE_LINE.findall(listing)]
+
+    @property
+    def on_hopper(self) -> bool:
+        """Whether the prefill and FP8 windows can run."""
+        return bool(self.devices) and all(gpu.arch == "90" for gpu in installed_gpus())
 
     @property
     def free_device_bytes(self) -> int:

@@ -4,23 +4,13 @@ import ctypes
 
 import numpy as np
 import pytest
+from e4m3 import E4M3, TIES, nearest
 
 from ggml_flashrt.calibration.emulation import Emulator
 from ggml_flashrt.calibration.forward import STEP, open_runner
 from ggml_flashrt.calibration.scales import Calibration, scale_of
 from ggml_flashrt.host.probe import Probe
 from ggml_flashrt.models.inspect import check_model
-
-# The value of each positive code, by the format's definition. Code 127 is NaN.
-E4M3 = np.array([code / 512 if code < 8 else (1 + code % 8 / 8) * 2.0 ** (code // 8 - 7) for code in range(127)])
-TIES = (E4M3[:-1] + E4M3[1:]) / 2
-
-
-def nearest(values, scale):
-    """By search in the table. A tie goes to the even code."""
-    scaled = np.float32(values) * (np.float32(1) / np.float32(scale))
-    below, above = (np.searchsorted(TIES, np.abs(scaled), side) for side in ("left", "right"))
-    return np.copysign(E4M3[np.where(below % 2, above, below)], scaled).astype(np.float32)
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +36,7 @@ def test_scales_and_alphas_have_the_same_bits(library):
     inputs, weights = (dict(enumerate(map(scale_of, maxima))) for maxima in zip(*pairs, strict=True))
     assert list(zip(inputs.values(), weights.values(), strict=True)) == [(scale(a), scale(b)) for a, b in pairs]
     assert (inputs[1], weights[1]) == (float(np.float32(1e-12)), 1)
-    alphas = Calibration(None, inputs, weights, [], [], 1, {}, {}).alphas
+    alphas = Calibration(None, inputs, weights, {}, [], [], 1, {}, {}).alphas
     assert alphas == {index: alpha(inputs[index], weights[index]) for index in inputs}
 
 

@@ -5,7 +5,6 @@ import pytest
 
 from ggml_flashrt.checks.identity.expected import expected_windows
 from ggml_flashrt.checks.rig import ignored_variables
-from ggml_flashrt.host.driver import installed_gpus
 from ggml_flashrt.host.graph import H100, load_for_recording, recorded_graph
 from ggml_flashrt.host.probe import Probe
 from ggml_flashrt.models.inspect import check_model
@@ -68,9 +67,8 @@ def verdict():
 
 
 @pytest.fixture(scope="session")
-def due(model_file):
+def due(host, model_file):
     """A function that lists the windows due in a case on this GPU, in the forms that have the given prefixes."""
-    has_prefill = all(gpu.arch == "90" for gpu in installed_gpus())
 
     def windows(case, *prefixes, attention=False):
         model, found = check_model(model_file(case.preset)), []
@@ -81,7 +79,7 @@ def due(model_file):
                 names += case.also
             elif attention and "attn" not in excused:
                 names.append("attn")
-            if prefix != "p_" or has_prefill:
+            if prefix != "p_" or host.on_hopper:
                 found += [prefix + name for name in names]
         return found
 

@@ -1,10 +1,10 @@
-"""At one token, every logit has stock's bits."""
+"""With the exact windows, every logit has stock's bits."""
 
 from dataclasses import replace
 
 import pytest
 
-from kit.cases import GROUPS, HEADS, PLAIN, switched_off
+from kit.cases import GROUPS, HEADS, MANY_EXPERTS, PLAIN, switched_off
 from kit.judges import all_fired, same_bits
 from kit.trials import Trial, across, prompt
 
@@ -44,6 +44,13 @@ def test_attention_at_each_of_stocks_splittings(compare, unified):
         Trial(name, replace(case, context={"kv_unified": unified}, also=("attn",) * (name != "ungrouped" or not unified)), steps)
         for name, case in cases.items()
     ]
+    compare(trials, {"GGML_FLASHRT_NO_BATCHED": "1"})
+
+
+def test_prefill(compare, host):
+    steps = [*(prompt(tokens) for tokens in (129, 512, 512, 512, 1500)), across(range(1, 4), 50), *DECODE[:2]]
+    also = ("x_qkrope", "x_moeffn") if host.on_hopper else ("x_qkrope",)
+    trials = [Trial(name, replace(case, also=also), steps) for name, case in MANY_EXPERTS.items()]
     compare(trials, {"GGML_FLASHRT_NO_BATCHED": "1"})
 
 

@@ -8,6 +8,23 @@ namespace flashrt {
 
 constexpr size_t kMiB = size_t(1) << 20;
 
+void * try_to_allocate(size_t bytes, size_t room) {
+    size_t free, total;
+    check(cudaMemGetInfo(&free, &total), "asking for free GPU memory");
+    void * data = nullptr;
+    if (bytes + room <= free && cudaMalloc(&data, bytes) != cudaSuccess) {
+        cudaGetLastError(); // or the host's next check would report it
+        return nullptr;
+    }
+    return data;
+}
+
+bool is_capturing(CUstream_st * stream) {
+    cudaStreamCaptureStatus status;
+    check(cudaStreamIsCapturing(stream, &status), "asking about graph capture");
+    return status != cudaStreamCaptureStatusNone;
+}
+
 Scratch::~Scratch() {
     for (const Block & block : blocks_) {
         cudaFree(block.data);
@@ -29,9 +46,7 @@ void Scratch::note_weights(const void * buffer, size_t bytes) {
 }
 
 char * Scratch::reserve(size_t bytes, CUstream_st * stream) {
-    cudaStreamCaptureStatus status;
-    check(cudaStreamIsCapturing(stream, &status), "asking about graph capture");
-    const bool capturing = status != cudaStreamCaptureStatusNone;
+    const bool capturing = is_capturing(stream);
     if ((blocks_.empty() || bytes > blocks_.back().bytes) && (capturing || !grow(bytes))) {
         return nullptr;
     }
@@ -47,15 +62,9 @@ bool Scratch::grow(size_t bytes) {
     bytes = round_up(std::max(bytes, step), step);
     const bool replaces = !blocks_.empty() && !blocks_.back().captured;
     const size_t kept = held_bytes() - (replaces ? blocks_.back().bytes : 0);
-    size_t free, total;
-    check(cudaMemGetInfo(&free, &total), "asking for free GPU memory");
-    // The host's pool ends the process when it cannot grow, so leave it room.
-    if (kept + bytes > std::max(256 * kMiB, weight_bytes_ / 20) || 2 * bytes + 64 * kMiB > free) {
-        return false;
-    }
-    char * data = nullptr;
-    if (cudaMalloc(&data, bytes) != cudaSuccess) {
-        cudaGetLastError(); // or the host's next check would report it
+    const bool allowed = kept + bytes <= std::max(256 * kMiB, weight_bytes_ / 20);
+    char * data = allowed ? static_cast<char *>(try_to_allocate(bytes, bytes + 64 * kMiB)) : nullptr;
+    if (!data) {
         return false;
     }
     if (replaces) {

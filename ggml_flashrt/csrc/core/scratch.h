@@ -9,6 +9,11 @@
 
 namespace flashrt {
 
+// Null unless the GPU has `room` bytes more than that. The host's pool ends the process when it cannot grow.
+void * try_to_allocate(size_t bytes, size_t room);
+
+bool is_capturing(CUstream_st * stream);
+
 // One for each backend context. It holds at most 256 MiB or 5% of the weights, whichever is more.
 class Scratch {
 public:

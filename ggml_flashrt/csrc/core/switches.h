@@ -13,6 +13,10 @@ inline bool switch_on(const std::string & name) {
     return value && *value && std::strcmp(value, "0") != 0;
 }
 
+inline std::string switch_text(const char * name) {
+    return switch_on(name) ? std::getenv(name) : "";
+}
+
 inline int switch_number(const char * name, int unset) {
     const char * value = std::getenv(name);
     return value && *value ? std::atoi(value) : unset;
@@ -21,6 +25,9 @@ inline int switch_number(const char * name, int unset) {
 struct Switches {
     bool disable = switch_on("GGML_CUDA_FLASHRT_DISABLE");
     bool no_batched = switch_on("GGML_FLASHRT_NO_BATCHED");
+    bool no_cache = switch_on("GGML_CUDA_FLASHRT_NO_CACHE");
+    std::string fp8_file = switch_text("FRT_FP8");
+    int least_fp8_tokens = switch_number("FRT_FP8_MIN_TOKENS", 129);
     bool debug = switch_on("GGML_FLASHRT_DEBUG");
     bool stats = switch_on("FRT_STATS");
     int most_attention_sequences = switch_number("FRT_B_ATTN_MAX_SEQ", 128);

@@ -98,6 +98,7 @@ struct StageArgs {
     Routing routing;
     bool constant;
     bool wide;
+    Fp8Rows fp8;
 };
 void stage(const Queue & queue, const StageArgs & args);
 
@@ -109,6 +110,8 @@ struct Product {
     Merge merge;             // `out` is optional
     Bf16 * staged = nullptr; // optional
     const float * in_scales = nullptr; // only for the exact matmul
+    const uint8_t * fp8_copies[2] = {}; // of the matrix and of up, only for the FP8 matmul
+    Fp8Rows staged_fp8;
 };
 
 struct MatmulArgs {

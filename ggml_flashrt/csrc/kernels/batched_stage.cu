@@ -1,5 +1,6 @@
 // Norms and stages one row in each block. One more warp routes that row's token.
 #include "core/launch.cuh"
+#include "kernels/fp8_rounding.cuh"
 #include "kernels/staging.cuh"
 #include "kernels/top_k.cuh"
 
@@ -41,7 +42,7 @@ static __device__ __forceinline__ void route_token(const Routing & routing, int 
 }
 
 // A thread holds kQuads quads at once. A normed row must fit in those.
-template <int kQuads>
+template <int kQuads, bool kFp8>
 static __global__ void __launch_bounds__(kRowThreads + 32) stage_row(const __grid_constant__ StageArgs args) {
     __shared__ __align__(16) float warp_squares[kRowThreads / 32];
     const int quads = args.width / 4, warp = warp_index();
@@ -85,11 +86,16 @@ static __global__ void __launch_bounds__(kRowThreads + 32) stage_row(const __gri
             values[i] = values[i] * factor * weights[i];
         }
     }
+    fp8::Rounder round(args.fp8);
 #pragma unroll
     for (int i = 0; i < kQuads; ++i) {
         const int quad = first + i * kRowThreads;
         if (quad < quads) {
-            store_staged(args.staged + size_t(blockIdx.x) * staged_width(args.width), 4 * quad, values[i], args.wide);
+            if constexpr (kFp8) {
+                fp8::store_quad(reinterpret_cast<uint8_t *>(args.staged) + 4 * start, 4 * quad, values[i], round);
+            } else {
+                store_staged(args.staged + size_t(blockIdx.x) * staged_width(args.width), 4 * quad, values[i], args.wide);
+            }
             if (args.normed) {
                 reinterpret_cast<float4 *>(args.normed)[start + quad] = values[i];
             }
@@ -100,7 +106,7 @@ static __global__ void __launch_bounds__(kRowThreads + 32) stage_row(const __gri
 template <int kQuads>
 static void launch_rows(const Queue & queue, const StageArgs & args) {
     const dim3 grid(args.rows, std::max(ceil_div(args.width / 4, kQuads * kRowThreads), 1));
-    launch(queue, stage_row<kQuads>, grid, kRowThreads + (args.routing.groups.pairs ? 32 : 0), 0, args);
+    launch(queue, args.fp8.inverse ? stage_row<kQuads, true> : stage_row<kQuads, false>, grid, kRowThreads + (args.routing.groups.pairs ? 32 : 0), 0, args);
 }
 
 void stage(const Queue & queue, const StageArgs & args) {

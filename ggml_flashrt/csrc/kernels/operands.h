@@ -12,6 +12,22 @@ constexpr int kMaxSlots = 15;    // experts a token may use: the most that stock
 constexpr int kMaxExperts = 512;
 constexpr int kMaxNormWidth = 8192;
 
+// How the input of an FP8 product is rounded.
+struct Fp8Rows {
+    float inverse = 0; // of its scale; zero where the product is not in FP8
+    unsigned long long * saturated = nullptr;
+};
+
+// A product that runs in FP8. This lies in the host's memory.
+struct Fp8Product {
+    enum Source { nvfp4, f16, bf16 };
+
+    Source source;
+    float weight_inverse, alpha;
+    Fp8Rows input;
+    const uint8_t * copy = nullptr; // of the weights; if null, each launch makes one
+};
+
 // NVFP4 weights in ggml's layout: rows back to back, experts back to back. A null `data` means absent.
 struct Matrix {
     const uint8_t * data = nullptr; // aligned to 16 bytes, as is each expert
@@ -19,7 +35,9 @@ struct Matrix {
     const float * bias = nullptr;   // one value for each row of each expert; optional
     int width = 0;
     int rows = 0;
+    const Fp8Product * fp8 = nullptr; // if set, the weights are of its source's type
 
+    constexpr Fp8Rows fp8_input() const { return fp8 ? fp8->input : Fp8Rows{}; }
     constexpr int blocks() const { return width / kBlockValues; }
     constexpr int row_bytes() const { return blocks() * kBlockBytes; }
     constexpr size_t expert_bytes() const { return size_t(rows) * row_bytes(); }

@@ -18,9 +18,9 @@ __device__ __forceinline__ char * align_tile(char * shared) {
     return shared + (-shared_address(shared) & 1023);
 }
 
-// Describes such a tile from byte `at` on: 1,024 bytes between groups of eight rows, 128-byte swizzle.
-__device__ __forceinline__ uint64_t describe(const void * at) {
-    return (shared_address(at) >> 4 & 0x3fff) | uint64_t(64) << 16 | uint64_t(64) << 32 | uint64_t(1) << 62;
+// Describes such a tile from byte `at` on: 128-byte swizzle, and every `step`-th group of eight rows.
+__device__ __forceinline__ uint64_t describe(const void * at, int step = 1) {
+    return (shared_address(at) >> 4 & 0x3fff) | uint64_t(64) << 16 | uint64_t(64 * step) << 32 | uint64_t(1) << 62;
 }
 
 // Orders register writes before the next MMAs.
@@ -86,6 +86,18 @@ FRT_MMA(mma_bf16, 64, "m64n128k16.f32.bf16.bf16", "{%64,%65,%66,%67}, %68, 1, 1,
 FRT_MMA(mma_f16,  32, "m64n64k16.f32.f16.f16", "{%32,%33,%34,%35}, %36, 1, 1, 1, 0")
 // Here a row of b's tile is one k's 64 columns.
 FRT_MMA(mma_f16_transposed, 32, "m64n64k16.f32.f16.f16", "{%32,%33,%34,%35}, %36, 1, 1, 1, 1")
+
+#define FRT_MMA_E4M3(count, shape, operands)                                                             \
+    __device__ __forceinline__ void mma_e4m3(float (&d)[count], uint64_t a, uint64_t b) {                \
+        asm volatile("wgmma.mma_async.sync.aligned." shape ".f32.e4m3.e4m3 {" FRT_NAMES##count "}, "     \
+                     operands ", 1, 1, 1;" : FRT_SUMS##count : "l"(a), "l"(b));                          \
+    }
+
+// The same for 64 x 32 values of a in shared memory.
+FRT_MMA_E4M3(16, "m64n32k32", "%16, %17")
+FRT_MMA_E4M3(32, "m64n64k32", "%32, %33")
+FRT_MMA_E4M3(48, "m64n96k32", "%48, %49")
+FRT_MMA_E4M3(64, "m64n128k32", "%64, %65")
 // clang-format on
 
 } // namespace flashrt::sm90

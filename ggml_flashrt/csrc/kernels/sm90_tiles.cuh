@@ -1,8 +1,8 @@
 // What the wide matmuls share: how a launch is cut into tiles, the rings that feed them, and their epilogue.
 //
 // A block has a producer warpgroup and two consumers, stays on its SM, and works through tiles of 256 weight rows by
-// up to 128 tokens. A consumer's lane holds four of the rows: four neighbours, or for a GLU two rows of gate that lie
-// two apart, then the same two of up.
+// up to 128 tokens. A consumer's lane holds four of the rows: two that lie two apart, then the two between and
+// after them, or for a GLU the same two of up.
 #pragma once
 
 #include <algorithm>
@@ -37,7 +37,7 @@ struct TileTables {
 
 // Which of four neighbouring rows a consumer's lanes hold as their row `r`.
 constexpr int row_of_four(bool glu, int consumer, int r) {
-    return glu ? consumer + r % 2 * 2 : r;
+    return (glu ? consumer : r / 2) + r % 2 * 2;
 }
 
 constexpr int output_rows(const Product & product) {
@@ -220,14 +220,14 @@ public:
             const auto row = [&](int r) {
                 return fmaf(sums.pairs[r / 2][i / 2 * 4 + r % 2 * 2 + i % 2], scales_[r / 2], biases_[r]);
             };
-            return float4{row(0), row(1), row(2), row(3)};
+            return float4{row(0), row(2), row(1), row(3)};
         };
         if (product_.up.data) {
             float2 hidden[kLaneColumns];
 #pragma unroll
             for (int i = 0; i < kLaneColumns; ++i) {
                 const float4 x = finished(i);
-                hidden[i] = {swiglu(x.x, x.z), swiglu(x.y, x.w)};
+                hidden[i] = {swiglu(x.x, x.y), swiglu(x.z, x.w)};
             }
             visit(0, kLaneColumns, [&](int i, int owner) { stage(owner, hidden[i]); });
             if (merge.out) {

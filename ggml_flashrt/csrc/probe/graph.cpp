@@ -5,6 +5,7 @@
 #include "ggml-impl.h"
 #include "probe/plan_json.h"
 #include "probe/probe.h"
+#include "runtime/fp8_file.h"
 #include "runtime/table.h"
 
 using namespace flashrt;
@@ -99,6 +100,17 @@ static json describe(Tensor node, const std::map<Tensor, int> & earlier) {
             {"size", ggml_nbytes(node)}};
 }
 
+// As if every weight passed its check and had a copy. The overlay would refuse a file that cannot be read.
+static std::map<std::string, Fp8Product> pretended_fp8_products(const Switches & switches) try {
+    std::map<std::string, Fp8Product> products;
+    for (const auto & [name, scales] : fp8::read_scales(switches.fp8_file)) {
+        products[name].input.inverse = 1 / scales.input;
+    }
+    return products;
+} catch (const std::exception &) {
+    return {};
+}
+
 // Matches as the hook would on a made-up GPU. Returns JSON, valid until the next call.
 PROBE_API const char * frt_graph_match(frt_graph * graph, int compute_capability, int sm_count, size_t shared_bytes) {
     const size_t size = 2 * graph->nodes.size() + GGML_DEFAULT_GRAPH_SIZE;
@@ -110,7 +122,9 @@ PROBE_API const char * frt_graph_match(frt_graph * graph, int compute_capability
 
     json nodes = json::array(), matches = nodes, declines = nodes;
     std::map<Tensor, int> earlier;
-    const Matcher matcher{Switches()};
+    const Switches switches;
+    const Matcher matcher{switches};
+    const std::map<std::string, Fp8Product> fp8_products = pretended_fp8_products(switches);
     for (int index = 0, covered = -1; index < cgraph->n_nodes; ++index) {
         Tensor node = cgraph->nodes[index];
         nodes.push_back(describe(node, earlier));
@@ -120,6 +134,7 @@ PROBE_API const char * frt_graph_match(frt_graph * graph, int compute_capability
         }
         Site site{cgraph, index, {compute_capability, sm_count, shared_bytes, compute_capability == 90}};
         site.stock_splitting = [](Tensor, const AttentionArgs &) { return Splitting{Splitting::vector, 1}; };
+        site.fp8_of = [&](Tensor weight) { return fp8_products.count(weight->name) ? &fp8_products.at(weight->name) : nullptr; };
         const auto match = matcher.find(site,
                          [&](const Window & window, const char * reason) {
                              declines.push_back({{"window", window.name}, {"node", index}, {"reason", reason}});

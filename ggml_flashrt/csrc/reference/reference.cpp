@@ -1,9 +1,9 @@
-#include "ggml.h"
 #include "reference/reference.h"
 
 #include <cmath>
 #include <cstring>
 
+#include "ggml.h"
 #include "reference/attention.h"
 #include "reference/windows.h"
 

@@ -2,7 +2,6 @@
 
 #include <cmath>
 
-#include "core/check.h"
 #include "reference/attention.h"
 #include "reference/reference.h"
 #include "runtime/audit_device.h"
@@ -62,13 +61,12 @@ bool Audit::wants_reference(const Match & match) const {
 }
 
 bool Audit::can_read(const Queue & queue) {
-    cudaStreamCaptureStatus status;
-    check(cudaStreamIsCapturing(queue.stream, &status), "asking whether a graph is being captured");
-    if (status != cudaStreamCaptureStatusNone && !said_capturing_) {
+    const bool capturing = is_capturing(queue.stream);
+    if (capturing && !said_capturing_) {
         said_capturing_ = true;
         std::fprintf(stderr, "flashrt: calls in a CUDA graph go unchecked; set GGML_CUDA_DISABLE_GRAPHS=1\n");
     }
-    return status == cudaStreamCaptureStatusNone;
+    return !capturing;
 }
 
 bool Audit::run_against_reference(const Launch & launch, const Match & match, Tensor first) {

@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "core/check.h"
+#include "core/scratch.h"
 #include "reference/attention.h"
 
 namespace flashrt {
@@ -10,12 +11,7 @@ namespace flashrt {
 // Null if the GPU is full. Not scratch, since a gathered cache may be larger than the limit on that.
 template <typename T>
 static std::unique_ptr<T, cudaError_t (*)(void *)> allocate(size_t count) {
-    void * data = nullptr;
-    if (count && cudaMalloc(&data, count * sizeof(T)) != cudaSuccess) {
-        cudaGetLastError(); // or the host's next check would report it
-        data = nullptr;
-    }
-    return {static_cast<T *>(data), cudaFree};
+    return {static_cast<T *>(count ? try_to_allocate(count * sizeof(T), 0) : nullptr), cudaFree};
 }
 
 static void copy(const Queue & queue, void * to, const void * from, size_t bytes, cudaMemcpyKind kind) {

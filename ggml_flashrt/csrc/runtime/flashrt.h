@@ -5,6 +5,7 @@
 
 struct CUgraph_st;
 struct CUstream_st;
+struct ggml_backend_buffer;
 struct ggml_cgraph;
 struct ggml_tensor;
 struct flashrt_context;
@@ -23,6 +24,9 @@ struct flashrt_host {
 // One for each CUDA backend context. Null if the overlay is switched off or the GPU is too old for it.
 FLASHRT_API flashrt_context * flashrt_create(int cuda_device, flashrt_host host);
 FLASHRT_API void flashrt_destroy(flashrt_context * context);
+
+// Drops what was derived from the weights in a buffer.
+FLASHRT_API void flashrt_buffer_freed(const ggml_backend_buffer * buffer);
 
 // Launches the window that starts at node `first`, and returns how many nodes it covers, or 0.
 FLASHRT_API int flashrt_run(flashrt_context * context, const ggml_cgraph * graph, int first);

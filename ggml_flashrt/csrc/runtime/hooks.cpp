@@ -4,6 +4,8 @@
 #include "ggml-impl.h"
 #include "runtime/audit.h"
 #include "runtime/flashrt.h"
+#include "runtime/fp8_copies.h"
+#include "runtime/fp8_products.h"
 #include "runtime/stock_splitting.h"
 #include "runtime/table.h"
 #include "windows/launchers.h"
@@ -18,6 +20,7 @@ struct flashrt_context {
     Scratch scratch;
     Audit audit{host};
     StockSplitting stock_splitting{host};
+    fp8::Products fp8_products{switches};
     std::vector<long> fired = std::vector<long>(window_table().size());
     std::set<std::string> said;
 
@@ -59,12 +62,19 @@ void flashrt_destroy(flashrt_context * context) {
     delete context;
 }
 
+void flashrt_buffer_freed(const ggml_backend_buffer * buffer) {
+    fp8::drop_copies(buffer);
+}
+
 int flashrt_run(flashrt_context * context, const ggml_cgraph * graph, int first) {
     if (!context) {
         return 0;
     }
     const flashrt_host & host = context->host;
+    const bool pdl = context->switches.pdl && context->device.compute_capability >= 90;
+    const Launch launch{{context->device, host.stream(host.backend), pdl}, context->scratch};
     Site site{graph, first, context->device};
+    site.fp8_of = [&](Tensor weight) { return context->fp8_products.find(launch.queue, weight); };
     site.forks = [&](Tensor node) { return host.forks(host.backend, node); };
     site.stock_splitting = [&](Tensor node, const AttentionArgs & args) { return context->stock_splitting.of(node, args); };
     const auto match = context->matcher.find(site, [&](const Window & window, const char * reason) {
@@ -78,12 +88,10 @@ int flashrt_run(flashrt_context * context, const ggml_cgraph * graph, int first)
     }
     for (int index = first; index <= match->last; ++index) {
         Tensor weights = graph->nodes[index]->src[0];
-        if (weights && weights->type == GGML_TYPE_NVFP4 && is_constant(weights)) {
+        if (weights && is_constant(weights)) {
             context->scratch.note_weights(weights->buffer, ggml_backend_buffer_get_size(weights->buffer));
         }
     }
-    const bool pdl = context->switches.pdl && context->device.compute_capability >= 90;
-    const Launch launch{{context->device, host.stream(host.backend), pdl}, context->scratch};
     const auto sequel = context->audit.checks_attention() ? std::nullopt : context->matcher.find_sequel(site, *match);
     if (!(sequel ? one_token::run(launch, std::get<NormedPlan>(match->plan), sequel->joined)
                  : context->audit.run(launch, *match, graph->nodes[first]))) {

@@ -1,6 +1,7 @@
 #include "runtime/table.h"
 
 #include <algorithm>
+#include <climits>
 
 namespace flashrt {
 
@@ -20,6 +21,12 @@ const std::vector<Window> & window_table() {
         {"oproj",       exact,     1, 1, 1,   match_oproj,     "a projection and its residual"},
         {"matvec",      exact,     1, 1, 1,   match_matvec,    "any NVFP4 MUL_MAT, with scale and bias"},
         {"matvec_id",   exact,     1, 1, 1,   match_matvec_id, "any NVFP4 MUL_MAT_ID, with scale and bias"},
+
+        {"f_denseffn",  approximate, 1, 2, any, match_denseffn,  "norm, gate, up, SwiGLU, down, residual, in FP8"},
+        {"f_qkv",       approximate, 1, 2, any, match_qkv,       "norm and the Q, K and V projections, in FP8"},
+        {"f_qkrope",    approximate, 1, 2, any, nullptr,         "Q/K norm, RoPE and the KV store"},
+        {"f_oproj",     approximate, 1, 2, any, match_oproj,     "a projection in FP8 and its residual"},
+        {"f_matmul",    approximate, 1, 2, any, match_matvec,    "a calibrated MUL_MAT in FP8, with scale and bias"},
 
         {"b_moeffn",    reordered, 1, 2, 128, match_moeffn,    "routed and shared experts, amax rescale, weighted sum, residual"},
         {"b_router",    reordered, 1, 2, 128, nullptr,         "norm, router logits and top-k"},
@@ -50,13 +57,14 @@ const std::vector<Window> & window_table() {
     return table;
 }
 
-Matcher::Matcher(const Switches & switches) : most_attention_sequences_(switches.most_attention_sequences) {
+Matcher::Matcher(const Switches & switches) : most_attention_sequences_(switches.most_attention_sequences), least_fp8_tokens_(switches.least_fp8_tokens) {
     for (const Window & window : window_table()) {
         std::string name = window.name;
         std::transform(name.begin(), name.end(), name.begin(), ::toupper);
         const bool allowed = window.level == Level::exact ||
-                             (!switches.no_batched && (window.level == Level::reordered || switch_on("FRT_" + name)));
+                             (!switches.no_batched && (window.level == Level::reordered || switch_on(window.is_fp8() ? "FRT_FP8" : "FRT_" + name)));
         enabled_.push_back(allowed && !switches.disable && !switch_on("GGML_FLASHRT_NO_" + name));
+        fp8_ |= window.is_fp8() && window.match && enabled_.back();
     }
 }
 
@@ -69,6 +77,7 @@ static bool has_stage(const Plan & plan) {
 std::optional<Match> Matcher::find(Site site, const Declined & declined) const {
     const std::vector<Window> & table = window_table();
     site.most_attention_sequences = most_attention_sequences_;
+    site.least_fp8_tokens = fp8_ ? least_fp8_tokens_ : INT_MAX;
     for (size_t row = 0; row < table.size(); ++row) {
         const Window & window = table[row];
         if (!window.match || !enabled_[row]) {
@@ -77,6 +86,7 @@ std::optional<Match> Matcher::find(Site site, const Declined & declined) const {
         site.least_tokens = window.least_tokens;
         site.most_tokens = window.most_tokens;
         site.exact = window.level == Level::exact;
+        site.fp8 = window.is_fp8();
         site.with_stage = row + 1 < table.size() && !table[row + 1].match && enabled_[row + 1];
         site.reason = nullptr;
         Walk walk(site);

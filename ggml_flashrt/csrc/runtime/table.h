@@ -10,7 +10,7 @@
 
 namespace flashrt {
 
-// An approximate window is off until its own switch, FRT_ and its name, turns it on.
+// An approximate window is off until its own switch, FRT_ and its name, turns it on. FRT_FP8 serves all f_ windows.
 enum class Level { exact, reordered, approximate };
 
 constexpr const char * kLevelNames[] = {"exact", "reordered", "approximate"};
@@ -22,6 +22,8 @@ struct Window {
     int least_tokens, most_tokens;
     bool (*match)(Walk &, Plan &); // null for a stage: an optional part of the window in the row above
     const char * summary;
+
+    bool is_fp8() const { return name[0] == 'f' && name[1] == '_'; }
 };
 
 // Wide windows first, since the first match wins.
@@ -52,7 +54,8 @@ public:
 
 private:
     std::vector<bool> enabled_;
-    int most_attention_sequences_;
+    int most_attention_sequences_, least_fp8_tokens_;
+    bool fp8_ = false;
 };
 
 } // namespace flashrt

@@ -1,3 +1,4 @@
+#include "kernels/fp8.h"
 #include "windows/launchers.h"
 
 namespace flashrt::batched {
@@ -28,8 +29,30 @@ Routing take_routing(Carver & carver, const GivenIds & given, int tokens) {
     return routing;
 }
 
+// Points an FP8 product at its weights' copies. Those that are not kept get room, and `multiply` fills it.
+static void take_copies(Carver & carver, Product & product) {
+    for (int side = 0; side < 2; ++side) {
+        if (const Matrix & matrix = side ? product.up : product.matrix; matrix.fp8) {
+            product.fp8_copies[side] = matrix.fp8->copy ? matrix.fp8->copy : carver.take<uint8_t>(fp8::copy_bytes(matrix));
+        }
+    }
+}
+
 static void multiply(const Queue & queue, const MatmulArgs & args) {
-    (is_wide(args.tokens) ? wide_matmul : matmul)(queue, args);
+    for (const Product & product : args.products) {
+        for (int side = 0; side < 2; ++side) {
+            if (const Matrix & matrix = side ? product.up : product.matrix; matrix.fp8 && !matrix.fp8->copy) {
+                fp8::make_copy(queue, matrix, const_cast<uint8_t *>(product.fp8_copies[side]));
+            }
+        }
+    }
+    (args.products[0].matrix.fp8 ? fp8::matmul : is_wide(args.tokens) ? wide_matmul : matmul)(queue, args);
+}
+
+static void stage_for(const Queue & queue, StageArgs in, const Matrix & matrix, int tokens) {
+    in.wide = is_wide(tokens);
+    in.fp8 = matrix.fp8_input();
+    stage(queue, in);
 }
 
 static void record(const Launch & launch, const Trace & trace) {
@@ -41,21 +64,19 @@ static void record(const Launch & launch, const Trace & trace) {
 bool run(const Launch & launch, const ProjectionPlan & plan) {
     const int slots = plan.given.slots;
     StageArgs in{plan.x, plan.matrix.width, plan.tokens * (plan.row_per_slot ? slots : 1)};
+    Product product{plan.matrix, {}, nullptr, !plan.given.ids ? 0 : plan.row_per_slot ? 1 : slots, plan.merge};
     if (!launch.allocate([&](Carver & carver) {
-            in.staged = take_staged(carver, in.rows, in.width);
+            product.in = in.staged = take_staged(carver, in.rows, in.width);
             in.routing = take_routing(carver, plan.given, plan.tokens);
+            take_copies(carver, product);
         })) {
         return false;
     }
     if (plan.given.ids) {
         clear_groups(launch.queue, in.routing.groups);
     }
-    in.wide = is_wide(plan.tokens);
-    stage(launch.queue, in);
-    const int pairs_per_row = !plan.given.ids ? 0 : plan.row_per_slot ? 1 : slots;
-    multiply(
-        launch.queue,
-        {{{plan.matrix, {}, in.staged, pairs_per_row, plan.merge}}, plan.tokens, in.routing.groups, plan.constant});
+    stage_for(launch.queue, in, plan.matrix, plan.tokens);
+    multiply(launch.queue, {{product}, plan.tokens, in.routing.groups, plan.constant});
     record(launch, {{nullptr, in.staged}, {}, nullptr, in.routing.ids});
     return true;
 }
@@ -71,13 +92,13 @@ bool run(const Launch & launch, const NormedPlan & plan) {
                 float * out = plan.has_heads ? carver.take<float>(size_t(plan.tokens) * plan.matrices[i].rows)
                                              : static_cast<float *>(heads.ops[i].out);
                 products.products[i] = {plan.matrices[i], {}, in.staged, 0, {out}};
+                take_copies(carver, products.products[i]);
                 heads.in[i] = out;
             }
         })) {
         return false;
     }
-    in.wide = is_wide(plan.tokens);
-    stage(launch.queue, in);
+    stage_for(launch.queue, in, plan.matrices[0], plan.tokens);
     multiply(launch.queue, products);
     if (plan.has_heads) {
         finish_heads(launch.queue, heads);
@@ -102,6 +123,9 @@ bool run(const Launch & launch, const FfnPlan & plan) {
             if (plan.dense[0].data) {
                 dense_down.in = dense_up.staged = take_staged(carver, tokens, plan.dense[0].rows);
                 dense_up.merge.out = take_traced(launch, carver, tokens, plan.dense[0].rows);
+                dense_up.staged_fp8 = plan.dense[2].fp8_input();
+                take_copies(carver, dense_up);
+                take_copies(carver, dense_down);
             }
             if (slots) {
                 routed_down.in = routed_up.staged = take_staged(carver, pairs, plan.routed[0].rows);
@@ -123,8 +147,7 @@ bool run(const Launch & launch, const FfnPlan & plan) {
     } else if (slots) {
         clear_groups(launch.queue, routing.groups);
     }
-    in.wide = is_wide(plan.tokens);
-    stage(launch.queue, in);
+    stage_for(launch.queue, in, plan.dense[0], tokens);
     multiply(launch.queue, {{dense_up, routed_up}, tokens, routing.groups, plan.constant});
     multiply(launch.queue, {{dense_down, routed_down}, tokens, routing.groups, plan.constant, true});
     if (slots) {

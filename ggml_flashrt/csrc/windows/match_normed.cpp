@@ -134,7 +134,7 @@ bool match_normed(Walk & walk, Plan & plan, bool is_head) {
         const auto part =
             lanes.size() < (is_head ? 1 : 3) ? take_lone_projection(walk, GGML_OP_MUL_MAT, norm->out) : std::nullopt;
         if (part) {
-            if (part->tokens != normed.tokens) {
+            if (part->tokens != normed.tokens || (!lanes.empty() && !round_input_alike(part->matrix, normed.matrices[0]))) {
                 return false;
             }
             normed.matrices[lanes.size()] = part->matrix;

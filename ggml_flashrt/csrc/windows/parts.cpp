@@ -91,10 +91,23 @@ static Tensor take_bias(Walk & walk, Tensor product, Tensor & out) {
     return bias;
 }
 
+static const Fp8Product * find_fp8(const Site & site, Tensor product) {
+    Tensor weight = product->src[0];
+    const bool suits = product->op == GGML_OP_MUL_MAT && site.device.wgmma && product->ne[1] >= site.least_fp8_tokens &&
+                       is_constant(weight) && weight->ne[0] % kBlockValues == 0 && weight->ne[1] % 4 == 0;
+    return suits && site.fp8_of && !site.exact ? site.fp8_of(weight) : nullptr;
+}
+
+bool round_input_alike(const Matrix & one, const Matrix & other) {
+    return one.fp8_input().inverse == other.fp8_input().inverse;
+}
+
 std::optional<ProjectionPart> take_projection(Walk & walk, ggml_op op, Tensor source) {
     Walk ahead = walk;
     Tensor product = ahead.take(op);
-    if (!product || product->src[0]->type != GGML_TYPE_NVFP4 || (source && origin(product->src[1]) != origin(source))) {
+    const ggml_type type = product ? product->src[0]->type : GGML_TYPE_COUNT;
+    const bool is_16_bit = type == GGML_TYPE_F16 || type == GGML_TYPE_BF16;
+    if (!(type == GGML_TYPE_NVFP4 || (is_16_bit && walk.site().fp8)) || (source && origin(product->src[1]) != origin(source))) {
         return {};
     }
     Tensor weight = product->src[0], ids = product->src[2], out = product;
@@ -106,11 +119,15 @@ std::optional<ProjectionPart> take_projection(Walk & walk, ggml_op op, Tensor so
         walk.decline("an operand is strided, broadcast or misaligned");
         return {};
     }
+    const Fp8Product * fp8 = find_fp8(walk.site(), product);
+    if (walk.site().fp8 != (fp8 != nullptr)) {
+        return {};
+    }
     if (batched::is_wide(tokens) && (!walk.site().device.wgmma || weight->ne[1] % 4 || weight->ne[2] > INT16_MAX)) {
         walk.decline("the prefill matmul needs Hopper, and rows in fours");
         return {};
     }
-    if (tokens > 1 && !batched::is_wide(tokens) &&
+    if (tokens > 1 && !batched::is_wide(tokens) && !fp8 &&
         !batched::fits_matmul(walk.site().device, {nullptr, nullptr, nullptr, int(weight->ne[0])})) {
         walk.decline("the rows do not fit in shared memory");
         return {};
@@ -123,7 +140,7 @@ std::optional<ProjectionPart> take_projection(Walk & walk, ggml_op op, Tensor so
         product->src[1],
         ids,
         out,
-        {data_of<uint8_t>(weight), data_of(scale), data_of(bias), int(weight->ne[0]), int(weight->ne[1])},
+        {data_of<uint8_t>(weight), data_of(scale), data_of(bias), int(weight->ne[0]), int(weight->ne[1]), fp8},
         ids ? GivenIds{data_of<int32_t>(ids), int(ids->nb[1] / sizeof(int32_t)), int(ids->ne[0]), int(weight->ne[2])}
             : GivenIds{},
         tokens,
@@ -152,7 +169,7 @@ std::optional<GluPart> take_glu(Walk & walk, ggml_op op, Tensor source) {
     const auto gate = take_projection(ahead, op, source);
     const auto up = gate ? take_projection(ahead, op, gate->in) : std::nullopt;
     Tensor glu = up ? ahead.take(GGML_OP_GLU, gate->out) : nullptr;
-    if (!glu || glu->src[0] != gate->out || glu->src[1] != up->out || gate->ids != up->ids) {
+    if (!glu || glu->src[0] != gate->out || glu->src[1] != up->out || gate->ids != up->ids || !round_input_alike(gate->matrix, up->matrix)) {
         return {};
     }
     if (ggml_get_glu_op(glu) != GGML_GLU_OP_SWIGLU || ggml_get_op_params_i32(glu, 1)) {

@@ -15,7 +15,10 @@ struct NormPart {
 };
 std::optional<NormPart> take_norm(Walk & walk, Tensor source = nullptr);
 
-// An NVFP4 MUL_MAT or MUL_MAT_ID, then its `.scale` and its bias where it has them.
+// Whether two products can share a staged input. A calibration gives the same scale to those that read the same.
+bool round_input_alike(const Matrix & one, const Matrix & other);
+
+// An NVFP4 or FP8 MUL_MAT or MUL_MAT_ID, then its `.scale` and its bias where it has them.
 struct ProjectionPart {
     Tensor in, ids, out;
     Matrix matrix;

@@ -7,6 +7,7 @@
 
 #include "core/device.h"
 #include "kernels/attention.h"
+#include "kernels/operands.h"
 #include "windows/tensors.h"
 
 namespace flashrt {
@@ -22,6 +23,10 @@ struct Site {
     int most_attention_sequences = 0;
     std::function<bool(Tensor)> forks; // whether the host starts other streams after this node
     std::function<Splitting(Tensor, const AttentionArgs &)> stock_splitting;
+    // Null for a weight whose product does not run in FP8. A window takes only such products, or only the others.
+    std::function<const Fp8Product *(Tensor)> fp8_of;
+    bool fp8 = false;
+    int least_fp8_tokens = 0;
     const char * reason = nullptr;     // why the matcher declined, if the site looked like its own
 };
 

@@ -14,9 +14,8 @@ from ggml_flashrt.checks.reference_lines import Findings
 from ggml_flashrt.checks.reference_runs import REFERENCE_ON, Run
 from ggml_flashrt.checks.rig import Rig, describe_exit
 from ggml_flashrt.checks.stats import fire_counts
-from ggml_flashrt.doctor.selfcheck.job import HANG_SECONDS, MARK, SUBJECTS, model_path
+from ggml_flashrt.doctor.selfcheck.job import HANG_SECONDS, MARK, MODELS, SUBJECTS, model_path
 from ggml_flashrt.doctor.selfcheck.worker import run_subjects
-from ggml_flashrt.models.presets import PRESETS
 from ggml_flashrt.models.synth import synthesize
 
 LEVEL_SWITCHES = {"exact": EXACT_SWITCHES, "reordered": REFERENCE_ON}
@@ -44,7 +43,7 @@ class Bench:
         self._rig = rig
         self._folder = folder
         for preset in {subject.preset for subject in SUBJECTS}:
-            synthesize(PRESETS[preset], model_path(folder, preset))
+            synthesize(MODELS[preset], model_path(folder, preset))
 
     def attempt(self, level: str, switches: Iterable[str]) -> Outcome:
         stock = self._stock  # first, since what stock cannot run says nothing about a window

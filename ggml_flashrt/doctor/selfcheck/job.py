@@ -1,7 +1,9 @@
 """What the self-check runs. Its models, tokens and batches are those of the GPU tests, so a failure is the window's."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+
+from ggml_flashrt.models.presets import PRESETS
 
 MARK = "frt-selfcheck "  # starts each subject's part of a worker's log
 HANG_SECONDS = 30  # for one subject
@@ -10,11 +12,17 @@ POSITIONS = 32  # the host runs the first step directly, captures the second as 
 TRIALS = (((9, 15), (9, 1)), ((1, 127),))
 
 
+PREFILL_TOKENS = 160
+# x_moeffn takes only experts that are many and large enough.
+MODELS = PRESETS | {"many-experts": replace(PRESETS["flint-tiny"], layers=3, experts=256, expert_width=512)}
+
+
 @dataclass(frozen=True)
 class Subject:
     preset: str
     unified: bool = False
     switches: tuple[str, ...] = ()
+    prefill: bool = False  # at the exact level, one large batch in place of single tokens
 
 
 SUBJECTS = (
@@ -25,6 +33,7 @@ SUBJECTS = (
     Subject("qwen3moe-tiny"),
     Subject("llama-tiny"),
     Subject("granitemoe-tiny"),
+    Subject("many-experts", prefill=True),
 )
 
 

@@ -5,6 +5,7 @@ import resource
 import signal
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ import numpy as np
 from ggml_flashrt.checks.identity import job as identity
 from ggml_flashrt.checks.identity.cases import CASES
 from ggml_flashrt.checks.identity.worker import trace_case
-from ggml_flashrt.doctor.selfcheck.job import HANG_SECONDS, MARK, POSITIONS, TRIALS, Subject, model_path
+from ggml_flashrt.doctor.selfcheck.job import HANG_SECONDS, MARK, POSITIONS, PREFILL_TOKENS, TRIALS, Subject, model_path
 from ggml_flashrt.host.binding import Model, load_binding, load_model
 from ggml_flashrt.host.builds import Builds
 from ggml_flashrt.host.probe import Probe
@@ -20,9 +21,12 @@ from ggml_flashrt.host.probe import Probe
 CELLS_A_SEQUENCE = 256
 
 
-def trace_decode(model: Model, probe: Probe, path: Path, subject: Subject) -> identity.Trace:
-    case = CASES["decode-unified" if subject.unified else "decode"]
-    return trace_case(model, probe, identity.Job(path, (case,), stop_at=POSITIONS - 1), case, case.name)
+def trace_exact(model: Model, probe: Probe, path: Path, subject: Subject) -> identity.Trace:
+    if subject.prefill:
+        case = replace(CASES["prefill-ub512"], positions=PREFILL_TOKENS)
+    else:
+        case = replace(CASES["decode-unified" if subject.unified else "decode"], positions=POSITIONS)
+    return trace_case(model, probe, identity.Job(path, (case,)), case, case.name)
 
 
 def run_batches(model: Model, subject: Subject) -> identity.Trace:
@@ -69,7 +73,8 @@ def run_subjects(build: Path, folder: Path, level: str, subjects: Sequence[Subje
         path = model_path(folder, subject.preset)
         with load_model(llama, path) as model:
             exact = level == "exact"
-            traces.append(trace_decode(model, probe, path, subject) if exact else run_batches(model, subject))
+            if exact or not subject.prefill:
+                traces.append(trace_exact(model, probe, path, subject) if exact else run_batches(model, subject))
         for switch in added:
             del os.environ[switch]
     return traces

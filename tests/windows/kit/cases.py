@@ -69,6 +69,16 @@ HEADS = {
     "ungrouped": Case(tiny("llama", layers=2, heads=4, kv_heads=4, head_width=128)),
 }
 
+# Enough tiles that stock sums each row whole, which x_moeffn needs.
+_MANY = {"experts": 256, "expert_width": 512}
+MANY_EXPERTS = {
+    "flint": Case(tiny("flint", layers=3, dense_layers=1, **_MANY)),
+    "qwen3moe": Case(tiny("qwen3moe", layers=2, **_MANY)),
+    "odd-widths-no-scales": Case(tiny("flint", layers=3, width=576, experts=256, expert_width=576, scales=False)),
+    "activations-above-65504": Case(tiny("flint", layers=3, expert_gain=256.0, **_MANY)),
+    "all-tokens-on-the-same-experts": Case(tiny("flint", layers=3, tied_router_rows=256, **_MANY)),
+}
+
 CACHES = {
     "q8_0-kv": Case(FLINT, {"type_k": Q8_0, "type_v": Q8_0}, excused=("b_attn", "p_attn")),
     "no-flash-attention": Case(FLINT, {"flash_attn_type": FLASH_ATTENTION_OFF}, excused=("b_attn", "p_attn")),

@@ -1,0 +1,45 @@
+"""Turning the FP8 windows on for a server."""
+
+from math import prod
+from pathlib import Path
+
+from ggml_flashrt.calibration import store
+from ggml_flashrt.calibration.calibrator import Calibrator
+from ggml_flashrt.calibration.report import shortfalls
+from ggml_flashrt.calibration.scales import Calibration
+from ggml_flashrt.console import notice
+from ggml_flashrt.errors import UserError
+from ggml_flashrt.host.build import BuildRequest
+from ggml_flashrt.host.builds import Builds
+from ggml_flashrt.models.inspect import Model
+
+
+def require_calibration(path: Path, model: Model) -> Calibration:
+    calibration = store.read(path)
+    if calibration is None:
+        raise UserError(f"{path} is missing, damaged or of another version; run `ggml-flashrt calibrate` again.")
+    if calibration.key.checkpoint_hash != store.checkpoint_hash(model):
+        raise UserError(f"{path} is a calibration for another model; run `ggml-flashrt calibrate -m {model.files[0]}`.")
+    return calibration
+
+
+def fp8_switches(request: BuildRequest, builds: Builds, model: Model, path: Path | None) -> dict[str, str]:
+    """With no `path`, it takes the model's latest calibration, or makes one from the built-in prompt."""
+    if not builds.on_hopper:
+        raise UserError("the FP8 windows need a Hopper GPU, such as an H100; leave --fp8 out.")
+    path = path or store.newest_for(store.checkpoint_hash(model))
+    if path is None:
+        notice("Calibrating on the built-in prompt. For scales from your own text, run `ggml-flashrt calibrate`.")
+        calibrator = Calibrator(model.files[0], request=request)
+        calibrator.calibrate()
+        path = calibrator.path
+    calibration = require_calibration(path, model)
+    in_fp8 = set(calibration.in_fp8)
+    copied = sum(prod(tensor.shape) for tensor in model.tensors if tensor.name in in_fp8)
+    notice(
+        f"FP8 prefill by {path}: {calibration.fp8_share:.0%} of the blocks' GEMM work, "
+        f"from copies of weights that take {copied / 2**20:,.0f} MiB more GPU memory."
+    )
+    for warning in shortfalls(calibration):
+        notice(f"Warning: {warning}")
+    return {"FRT_FP8": str(path.absolute())}

@@ -1,0 +1,129 @@
+"""The FP8 windows compute what the calibration's arithmetic says."""
+
+import json
+import re
+from functools import partial
+
+import numpy as np
+import pytest
+from e4m3 import nearest
+from gguf import GGMLQuantizationType as Type
+from gguf.quants import dequantize, quantize
+
+from ggml_flashrt.calibration.emulation import SATURATED
+from ggml_flashrt.calibration.scales import scale_of
+from ggml_flashrt.calibration.store import TENSOR_SAMPLE_BYTES, overlay_fields
+from ggml_flashrt.checks.process import call_in_process
+from ggml_flashrt.checks.rig import Rig
+from ggml_flashrt.checks.stats import STATS_ON, fire_counts
+from ggml_flashrt.host.ggml import new_graph
+from ggml_flashrt.host.probe import Probe
+from ggml_flashrt.models.encoder import encode_blocks
+
+pytestmark = pytest.mark.gpu
+
+WIDTH, HIDDEN = 576, 448  # neither fills its last panel
+SHAPES = {"lone": (196, WIDTH), "gate": (HIDDEN, WIDTH), "up": (HIDDEN, WIDTH), "down": (WIDTH, HIDDEN)}
+INPUT_SCALES = dict.fromkeys(SHAPES, scale_of(3)) | {"down": scale_of(4)}
+
+
+def stored_weights(kind):
+    random = np.random.default_rng(1)
+    values = {name: random.standard_normal(shape, np.float32) / shape[1] ** 0.5 for name, shape in SHAPES.items()}
+    if kind == Type.NVFP4:
+        return {name: encode_blocks(rows.ravel(), np.float32(1)).reshape(len(rows), -1) for name, rows in values.items()}
+    return {name: quantize(rows, kind).view(np.uint8) for name, rows in values.items()}
+
+
+def input_rows(tokens):
+    x = np.random.default_rng(2).standard_normal((tokens, WIDTH), np.float32)
+    x[0, :3] = np.inf, -1e30, np.nan
+    return x
+
+
+def compute(kind, token_counts, build):
+    """A lone product and an FFN, each time with weights in a new buffer."""
+    results = []
+    for tokens in token_counts:
+        with new_graph(build) as graph:
+            weights = {name: graph.weight(blocks, kind) for name, blocks in stored_weights(kind).items()}
+            for name, tensor in weights.items():
+                graph.call("set_name", tensor, name.encode())
+            x = graph.input(input_rows(tokens))
+            lone = graph.output(graph.op("mul_mat", weights["lone"], x))
+            hidden = graph.op("swiglu_split", *(graph.op("mul_mat", weights[name], x) for name in ("gate", "up")))
+            ffn = graph.output(graph.op("mul_mat", weights["down"], hidden))
+            graph.allocate()
+            for _ in range(3):  # direct, captured and replayed
+                graph.compute()
+            results.append((graph.read(lone), graph.read(ffn)))
+    return results
+
+
+@pytest.fixture
+def calibrated(host, tmp_path):
+    """A function that writes a calibration of the weights, and gives their W8A8 product in numpy."""
+    if not host.on_hopper:
+        pytest.skip("the FP8 windows need Hopper")
+
+    def calibrate(kind):
+        stored = stored_weights(kind)
+        values = {name: dequantize(blocks, kind) for name, blocks in stored.items()}
+        scales = {name: scale_of(np.abs(rows).max()) for name, rows in values.items()}
+        middles = {name: blocks.ravel()[(blocks.size - TENSOR_SAMPLE_BYTES) // 2 :] for name, blocks in stored.items()}
+        prints = {name: f"{Probe(host.probe).fnv1a(rest[:TENSOR_SAMPLE_BYTES]):x}" for name, rest in middles.items()}
+        (tmp_path / "scales.json").write_text(json.dumps(overlay_fields(INPUT_SCALES, scales, prints)))
+
+        def product(name, x):
+            sums = nearest(x, INPUT_SCALES[name]).astype(float) @ nearest(values[name], scales[name]).T
+            return sums * INPUT_SCALES[name] * scales[name]
+
+        return product
+
+    return calibrate
+
+
+@pytest.fixture
+def run_graphs(host, tmp_path):
+    def run_with(kind, token_counts, **switches):
+        switches = STATS_ON | {"FRT_FP8": str(tmp_path / "scales.json")} | switches
+        return call_in_process(Rig(host), host.flashrt, partial(compute, kind, token_counts), switches)
+
+    return run_with
+
+
+def worst_distance(expected, found):
+    return (np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)).max()
+
+
+@pytest.mark.parametrize("kind", [Type.NVFP4, Type.F16, Type.BF16], ids=lambda kind: kind.name)
+def test_products_are_numpys_and_saturated_values_are_counted(calibrated, run_graphs, kind):
+    product, token_counts = calibrated(kind), (129, 3000, 9000)
+    done = run_graphs(kind, token_counts)
+    assert set(fire_counts(done.log)) == {"f_matmul", "f_denseffn"}
+    counts = [int(count) for name, count in SATURATED.findall(done.log) if name == "lone"]
+    for tokens, (lone, ffn), count in zip(token_counts, done.result, counts, strict=True):
+        x = input_rows(tokens)
+        gate = product("gate", x)
+        # The tensor cores sum FP8 products to about 14 bits, and that sends a few hidden values to their neighbours.
+        assert worst_distance(product("lone", x), lone) < 1e-3
+        assert worst_distance(product("down", gate / (1 + np.exp(-gate)) * product("up", x)), ffn) < 0.04
+        assert count == 3 * np.count_nonzero(~(np.abs(x * (np.float32(1) / np.float32(INPUT_SCALES["lone"]))) <= 464))
+    assert re.findall(r"copies of weights take (\S+) MiB", done.log) == ["1.1"] * 3  # each went with its buffer
+
+
+def test_with_no_cache_the_bits_are_the_same_and_no_copy_is_kept(calibrated, run_graphs):
+    calibrated(Type.NVFP4)
+    kept, remade = (run_graphs(Type.NVFP4, [200], GGML_CUDA_FLASHRT_NO_CACHE=value) for value in "01")
+    assert all(map(np.array_equal, kept.result[0], remade.result[0]))
+    assert "copies of weights take 0.0 MiB" in remade.log
+
+
+@pytest.mark.parametrize(("spoilt", "reason"), [(False, "it is for another model"), (True, "parse error")])
+def test_a_file_for_other_weights_or_a_broken_one_is_refused(calibrated, run_graphs, tmp_path, spoilt, reason):
+    calibrated(Type.F16)
+    if spoilt:
+        (tmp_path / "scales.json").write_text("{")
+    done = run_graphs(Type.NVFP4, [200])
+    assert re.search(f"FP8 is off.*{reason}", done.log)
+    assert set(fire_counts(done.log)) == {"p_matmul", "p_denseffn"}
