@@ -5,7 +5,7 @@ preset: llama-tiny
 segments:
   attention input: [qkv, b_qkv, p_qkv]
   RoPE and KV store: [qkrope, b_qkrope, p_qkrope]
-  attention: [attndec, b_attn, p_attn]
+  attention: [attn, attndec, b_attn, p_attn]
   attention output: [oproj, b_oproj, p_oproj]
   attention output of the last layer: [matvec, b_matmul, p_matmul]
   dense FFN: [denseffn, b_denseffn, p_denseffn]
@@ -15,10 +15,6 @@ stock:
   embedding:
     reason: a lookup of one row for each token
     nodes: {GET_ROWS embd: 1}
-  one-token attention:
-    reason: the exact level needs stock's order of summation
-    nodes: {FLASH_ATTN_EXT *: 3}
-    graphs: [decode]
   output rows:
     reason: the last layer picks the rows that want logits between its projection and its residual
     nodes: {GET_ROWS node_*: 2, ADD ffn_inp-2: 1}

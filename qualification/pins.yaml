@@ -13,9 +13,16 @@ structures:
   lmhead: 1
   qkv: 1
   qkrope: 1
+  attndec: 1
+  attn: 1
   oproj: 1
   matvec: 1
   matvec_id: 1
+  f_denseffn: 1
+  f_qkv: 1
+  f_qkrope: 1
+  f_oproj: 1
+  f_matmul: 1
   b_moeffn: 1
   b_router: 1
   b_denseffn: 1
@@ -36,4 +43,6 @@ structures:
   p_matmul: 1
   p_matmul_id: 1
   p_attn: 1
-  attndec: 1
+  x_moeffn: 1
+  x_qkrope: 1
+  x_attn: 1

@@ -6,6 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 
+import numpy as np
+
 from ggml_flashrt.calibration import fidelity
 from ggml_flashrt.calibration.emulation import Emulator, WindowEmulator
 from ggml_flashrt.calibration.forward import THREADS, Runner, Tokens, open_runner, progress
@@ -19,6 +21,8 @@ from ggml_flashrt.errors import UserError
 from ggml_flashrt.host.binding import captured_log, load_binding
 from ggml_flashrt.host.build import BuildRequest, ensure_builds
 from ggml_flashrt.models.inspect import Model
+
+ROWS_A_PIECE = 4  # of logits, for a thread to compare
 
 
 def calibrate_anew(
@@ -80,13 +84,19 @@ def _compare(
 ) -> dict[str, fidelity.Fidelity]:
     """The runs go step by step together, because all the logits of a long text would fill the memory."""
     figures = defaultdict(list)
+
+    def measure(*logits: np.ndarray) -> np.ndarray:
+        with ThreadPoolExecutor(THREADS) as pool:
+            pieces = (np.split(rows, range(ROWS_A_PIECE, len(rows), ROWS_A_PIECE)) for rows in logits)
+            return np.concatenate(list(pool.map(fidelity.position_figures, *pieces)), axis=1)
+
     for tokens in progress(texts, "Comparing logits"):
         with ExitStack() as stack:
             runs = [emulator.steps(tokens, in_fp8), emulator.steps(tokens)]
             runs += [original.steps(tokens)] if original else []
             for fp8, plain, *references in zip(*map(stack.enter_context, runs), strict=True):
-                figures[fidelity.FP8_TO_MODEL].append(fidelity.position_figures(plain, fp8))
+                figures[fidelity.FP8_TO_MODEL].append(measure(plain, fp8))
                 for reference in references:
-                    figures[fidelity.FP8_TO_REFERENCE].append(fidelity.position_figures(reference, fp8))
-                    figures[fidelity.MODEL_TO_REFERENCE].append(fidelity.position_figures(reference, plain))
+                    figures[fidelity.FP8_TO_REFERENCE].append(measure(reference, fp8))
+                    figures[fidelity.MODEL_TO_REFERENCE].append(measure(reference, plain))
     return {comparison: fidelity.summarize(steps) for comparison, steps in figures.items()}

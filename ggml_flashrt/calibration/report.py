@@ -22,7 +22,7 @@ def report_lines(calibration: Calibration, held_out_source: str) -> Iterator[str
     yield f"In FP8: {len(calibration.in_fp8)} products, {calibration.fp8_share:.1%} of the blocks' GEMM work"
     yield f"Kept in 16 bits, because they would spoil the logits: {len(calibration.kept_in_16_bits)}"
     yield from _by_role(calibration.kept_in_16_bits)
-    yield f"Not covered (the head, routers, experts, and other types than NVFP4, F16 and BF16): {len(calibration.not_covered)}"
+    yield f"Not covered (the head, routers, experts and other weight types): {len(calibration.not_covered)}"
     positions = calibration.fidelity[fidelity.FP8_TO_MODEL].positions
     yield f"\nMeasured on {positions:,} held-out tokens of {held_out_source}:"
     rows = [(COMPARISONS[name], *astuple(figures)[1:]) for name, figures in calibration.fidelity.items()]

@@ -19,6 +19,7 @@ from ggml_flashrt.errors import UserError
 from ggml_flashrt.host.build import BuildRequest, compile_overlay, ensure_builds
 from ggml_flashrt.host.builds import library_path
 from ggml_flashrt.host.bundle import TOP_FOLDER, write_bundle
+from ggml_flashrt.host.defaults import default_flags
 from ggml_flashrt.host.port import require_free_port
 from ggml_flashrt.models.inspect import check_model
 
@@ -92,7 +93,9 @@ def serve(
     switches = guard_switches(builds) if builds.devices and not no_self_check else {}
     if fp8 or fp8_calibration:
         switches |= fp8_switches(request, builds, model, fp8_calibration)
-    _become(builds.flashrt / "llama-server", flags, os.environ | library_path(builds.flashrt) | switches)
+    if defaults := default_flags(model, builds.on_hopper, flags, os.environ):
+        notice(f"Adding {' '.join(defaults)}, which is fastest for this kind of model. Your own flags override it.")
+    _become(builds.flashrt / "llama-server", [*defaults, *flags], os.environ | library_path(builds.flashrt) | switches)
 
 
 def _become(program: Path, flags: Sequence[str], environment: Mapping[str, str]) -> NoReturn:

@@ -44,6 +44,7 @@ class Match:
     first: int
     last: int
     plan: dict[str, Any]  # a struct of windows/plans.h, with addresses for pointers
+    joins_attention: bool  # the attention that follows does the work of its stage
 
     @property
     def span(self) -> range:
@@ -54,6 +55,8 @@ class Match:
         """The addresses of its outputs."""
         if "matrices" in self.plan:
             return list(filter(None, [self.plan["normed"], *(ops["out"] for ops in self.plan["heads"]["ops"])]))
+        if "ops" in self.plan:
+            return [self.plan["ops"][0]["out"]]
         return [self.plan.get("merge", self.plan)["out"]]
 
 

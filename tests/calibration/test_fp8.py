@@ -4,13 +4,13 @@ import ctypes
 
 import numpy as np
 import pytest
-from e4m3 import E4M3, TIES, nearest
 
 from ggml_flashrt.calibration.emulation import Emulator
 from ggml_flashrt.calibration.forward import STEP, open_runner
 from ggml_flashrt.calibration.scales import Calibration, scale_of
 from ggml_flashrt.host.probe import Probe
 from ggml_flashrt.models.inspect import check_model
+from kit.fp8 import E4M3, TIES, nearest
 
 
 @pytest.fixture(scope="module")

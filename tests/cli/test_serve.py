@@ -8,7 +8,9 @@ from pathlib import Path
 import pytest
 
 from ggml_flashrt.errors import UserError
+from ggml_flashrt.host.defaults import UBATCH_VARIABLE, default_flags
 from ggml_flashrt.host.port import DEFAULT_PORT, require_free_port
+from ggml_flashrt.models.inspect import check_model
 
 
 def test_serve_becomes_llama_server_on_loopback(host, command_line, tiny_model):
@@ -52,3 +54,12 @@ def test_the_port_is_read_as_the_server_reads_it():
 def test_the_default_port_is_the_hosts(host):
     usage = subprocess.run([host.stock / "llama-server", "--help"], capture_output=True, text=True).stdout
     assert f"port to listen (default: {DEFAULT_PORT})" in usage
+    assert f"(env: {UBATCH_VARIABLE})" in usage
+
+
+def test_experts_on_hopper_get_a_larger_ubatch_unless_the_user_chose_one(tiny_model):
+    experts, dense = (check_model(tiny_model(name)) for name in ("flint", "llama"))
+    assert default_flags(experts, True, ["-c", "4096"], {}) == ["-ub", "2048"]
+    assert default_flags(experts, True, ["--ubatch-size", "256"], {}) == []
+    assert default_flags(experts, True, [], {UBATCH_VARIABLE: "256"}) == []
+    assert default_flags(experts, False, [], {}) == default_flags(dense, True, [], {}) == []

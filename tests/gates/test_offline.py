@@ -78,7 +78,7 @@ def test_the_manifest_needs_every_part(host, section):
         assert "unmapped" in "".join(check_manifest(Rig(host), binding)), removed
 
 
-@pytest.mark.parametrize("window", ["qkrope", "b_attn", "p_oproj", "attndec"])
+@pytest.mark.parametrize("window", ["qkrope", "b_attn", "p_oproj", "attn"])
 def test_a_window_that_never_fires_is_red(host, window):
     problems = list(check_manifest(Rig(host, {f"GGML_FLASHRT_NO_{window.upper()}": "1"}), LLAMA))
     assert problems[0].endswith(f": {window} never fires")

@@ -89,6 +89,18 @@ def test_sampling_matches_stock(host, model):
         assert tokens and patched[name] == (tokens, probabilities), name
 
 
+def test_slots_that_sample_together_match_stock(host, model):
+    def together(build):
+        prompts = [[5, 700 + slot] for slot in range(8)]
+        with server(build, model) as complete:
+            answers = [json.loads(complete(prompt=prompts, **SAMPLING[name])) for name in ("biased", "penalties")]
+        return [[(slot["tokens"], slot["completion_probabilities"]) for slot in answer] for answer in answers]
+
+    stock = together(host.stock)
+    assert len({tuple(tokens) for tokens, _ in stock[0]}) == 8
+    assert together(host.flashrt) == stock
+
+
 def test_every_streaming_client_gets_its_own_tokens(host, tiny_model):
     def stream(token):
         body = complete(stream=True, logit_bias=[[token, 1000.0]])

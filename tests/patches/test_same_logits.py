@@ -1,4 +1,4 @@
-"""The host patches against stock: the same statuses, logit bits and cached positions after every batch."""
+"""The host patches against stock: the same statuses, logit bits, cached positions and saved states."""
 
 import json
 import os
@@ -19,7 +19,8 @@ FLINT = replace(PRESETS["flint-tiny"], **SMALL, experts=8, experts_used=2, exper
 MODELS = {
     "short-window": replace(FLINT, sliding_window=65),
     "window-past-padding": replace(FLINT, sliding_window=257),
-    "no-window": replace(PRESETS["llama-tiny"], **SMALL, layers=2),
+    # A saved state of this one is large enough for the staged copy from a GPU.
+    "no-window": replace(PRESETS["llama-tiny"], **SMALL | {"kv_heads": 2, "head_width": 128}, layers=2),
 }
 
 

@@ -114,6 +114,18 @@ def overflow(session):
         assert session.decode([2, 3]) == 0
 
 
+def save(session):
+    """The saved state of each sequence, whose cells are in runs or scattered, and of one that has none."""
+    prefill(session)
+    for _ in range(200):
+        session.decode([0, 1, 2])
+    for sequence in range(4):
+        size = session.llama.llama_state_seq_get_size(session.handle, sequence)
+        state = (ctypes.c_uint8 * size)()
+        assert session.llama.llama_state_seq_get_data(session.handle, state, size, sequence) == size
+        session.trace.append([size, hashlib.sha256(state).hexdigest()])
+
+
 def cases(llama):
     """Each case's name, workload and context settings."""
     for unified in (False, True):
@@ -123,6 +135,7 @@ def cases(llama):
         yield f"decode-{mode}", decode_together, settings
         yield f"serve-{mode}", serve, settings
         yield f"fork-{mode}", lambda session, unified=unified: fork(session, unified), settings
+        yield f"save-{mode}", save, settings
         yield f"overflow-{mode}", overflow, settings
         yield f"full-window-{mode}", decode_together, settings | {"swa_full": True}
         yield f"no-flash-{mode}", serve, settings | {"flash_attn_type": llama.LLAMA_FLASH_ATTN_TYPE_DISABLED}

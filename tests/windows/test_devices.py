@@ -19,7 +19,7 @@ def test_other_gpus_get_all_but_prefill(match, family, gpu):
     for tokens in (1, 2, 128):
         assert match(case, tokens, tokens, gpu).counts() == full_counts(case.preset, tokens, tokens)
     prefill = match(case, 129, gpu=gpu)
-    assert prefill.matches == []
+    assert set(prefill.counts()) - {"x_qkrope"} == {"x_attn"}
     assert "needs Hopper" in reasons(prefill, "p_matmul")
     assert "needs Hopper" in reasons(prefill, "p_attn")
 
@@ -40,7 +40,7 @@ def test_full_size_rows_fit_every_gpu(record, family):
 @pytest.mark.parametrize("family", PLAIN)
 def test_with_tiny_shared_memory_every_product_is_left_to_stock(match, family, tokens):
     matching = match(PLAIN[family], tokens, gpu=Gpu(90, 132, 512))
-    assert matching.matches == []
+    assert {match.window for match in matching.matches} <= {"x_qkrope"}
     assert "shared memory" in reasons(matching, form("matvec", tokens))
 
 

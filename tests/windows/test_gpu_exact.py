@@ -40,8 +40,9 @@ def test_attention_at_each_of_stocks_splittings(compare, unified):
     """From two splits to too many for a cluster, and past 8,192 cells, where stock changes kernels."""
     steps = [step for _ in range(9) for step in (*DECODE[:3], prompt(1021, keep=False))] + DECODE[:3]
     cases = HEADS | {"heads-apart": replace(HEADS["flint"], switches=switched_off("qkrope"), excused=("qkrope",))}
+    also = dict.fromkeys(cases, ("attn", "x_attn")) | {"ungrouped": () if unified else ("attn",)}
     trials = [
-        Trial(name, replace(case, context={"kv_unified": unified}, also=("attn",) * (name != "ungrouped" or not unified)), steps)
+        Trial(name, replace(case, context={"kv_unified": unified}, also=also[name]), steps)
         for name, case in cases.items()
     ]
     compare(trials, {"GGML_FLASHRT_NO_BATCHED": "1"})
@@ -49,7 +50,7 @@ def test_attention_at_each_of_stocks_splittings(compare, unified):
 
 def test_prefill(compare, host):
     steps = [*(prompt(tokens) for tokens in (129, 512, 512, 512, 1500)), across(range(1, 4), 50), *DECODE[:2]]
-    also = ("x_qkrope", "x_moeffn") if host.on_hopper else ("x_qkrope",)
+    also = ("x_qkrope", "x_attn", "x_moeffn") if host.on_hopper else ("x_qkrope", "x_attn")
     trials = [Trial(name, replace(case, also=also), steps) for name, case in MANY_EXPERTS.items()]
     compare(trials, {"GGML_FLASHRT_NO_BATCHED": "1"})
 

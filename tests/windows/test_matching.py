@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from kit.cases import CACHES, FLINT, PLAIN, SHAPES, TENSORS, VALUES, Case
+from kit.cases import CACHES, FLINT, HEADS, MANY_EXPERTS, PLAIN, SHAPES, TENSORS, VALUES, Case
 from kit.matchings import form, full_counts, products_left, reasons, swallowed
 
 SIZES = (1, 2, 128, 129)
@@ -20,9 +20,9 @@ def test_windows_take_every_nvfp4_product(match, name):
         assert (products_left(matching), matching.declines, swallowed(matching)) == ([], [], [])
 
 
-def test_flint_leaves_stock_only_attention_and_the_choice_of_rows(match):
+def test_flint_leaves_stock_only_the_choice_of_rows(match):
     left = [node.op for node in match(PLAIN["flint"], 1).left_to_stock()]
-    assert left == ["GET_ROWS", *["FLASH_ATTN_EXT"] * FLINT.layers, "GET_ROWS", "GET_ROWS", "ADD"]
+    assert left == ["GET_ROWS", "GET_ROWS", "GET_ROWS", "ADD"]
 
 
 @pytest.mark.parametrize("tokens", SIZES)
@@ -48,10 +48,11 @@ def test_with_40_experts_the_exact_router_is_left_to_stock(match, tokens):
 def test_a_q8_0_cache_is_left_to_stock(match, tokens, sequences):
     matching = match(CACHES["q8_0-kv"], tokens, sequences)
     # The host rotates Q before it forms K and V, which ends the window.
-    assert matching.counts() == full_counts(FLINT, tokens, sequences, attn=0, matvec=1 + 2 * FLINT.layers)
+    counts = full_counts(FLINT, tokens, sequences, attn=0, matvec=1 + 2 * FLINT.layers)
+    assert matching.counts() == counts | ({"x_qkrope": FLINT.layers} if tokens > 128 else {})
     assert (products_left(matching), swallowed(matching)) == ([], [])
     assert sum(node.op == "SET_ROWS" for node in matching.left_to_stock()) == 2 * FLINT.layers
-    assert ("not F16" in reasons(matching, form("attn", tokens))) == (tokens > 1)
+    assert "not F16" in reasons(matching, form("attn", tokens))
 
 
 @pytest.mark.parametrize(("tokens", "sequences"), [(1, 1), (8, 8), (129, 1)])
@@ -75,3 +76,27 @@ def test_heads_of_96_are_left_to_stock_attention(match):
     matching = match(case, 4, 4)
     assert matching.counts() == full_counts(case.preset, 4, 4, attn=0)
     assert "heads of 64 or 128" in reasons(matching, "b_attn")
+
+
+@pytest.mark.parametrize("name", HEADS)
+@pytest.mark.parametrize("unified", [False, True])
+def test_one_tokens_attention_also_finishes_the_heads(match, name, unified):
+    case = replace(HEADS[name], context={"kv_unified": unified})
+    joining = [each.window for each in match(case, 1).matches if each.joins_attention]
+    assert joining == ["qkv", "qkrope"] * case.preset.layers
+
+
+@pytest.mark.parametrize("name", MANY_EXPERTS)
+def test_exact_prefill_takes_routed_experts_only_where_stock_sums_their_rows_whole(match, monkeypatch, name):
+    monkeypatch.setenv("GGML_FLASHRT_NO_BATCHED", "1")
+    preset = MANY_EXPERTS[name].preset
+    matching = match(MANY_EXPERTS[name], 129)
+    assert matching.counts() == {
+        "x_qkrope": 2 * preset.layers,
+        "x_attn": preset.layers,
+        "x_moeffn": preset.layers - preset.dense_layers,
+    }
+    assert swallowed(matching) == []
+    assert "MUL_MAT_ID" not in {node.op for node in matching.left_to_stock()}
+    fewer = match(Case(replace(preset, experts=128, tied_router_rows=0)), 129)
+    assert "stock may split their rows" in reasons(fewer, "x_moeffn") and "x_moeffn" not in fewer.counts()

@@ -90,7 +90,7 @@ def test_exact_kernels_give_stocks_bits(host, verdict, recipe):
             if np.isfinite(want).all():
                 verdict.add(found.name, same_bits(want, got))
     verdict.conclude()
-    assert set(recipes.RECIPES[recipe]) - {"attn"} <= set(fire_counts(ours.log))
+    assert set(recipes.RECIPES[recipe]) <= set(fire_counts(ours.log))
 
 
 @pytest.mark.gpu

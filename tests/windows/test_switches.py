@@ -4,7 +4,7 @@ import pytest
 
 from ggml_flashrt.checks.rig import DISABLE_ALL
 from ggml_flashrt.host.probe import Probe
-from kit.cases import FLINT, PLAIN
+from kit.cases import FLINT, MANY_EXPERTS, PLAIN
 from kit.matchings import form, full_counts, products_left, reasons, swallowed
 
 BATCHES = [(1, 1), (8, 8), (129, 1)]
@@ -19,6 +19,7 @@ SWITCHED = {
     "oproj": {"matvec": LAYERS},
     "lmhead": {"matvec": 2},
 }
+EXACT_HEIRS = {"qkv": {"x_qkrope": 2 * LAYERS}, "qkrope": {"x_qkrope": 2 * LAYERS}, "attn": {"x_attn": LAYERS}}
 
 
 @pytest.fixture
@@ -30,9 +31,10 @@ def switch_off(host, monkeypatch):
 @pytest.mark.parametrize(("tokens", "sequences"), BATCHES)
 @pytest.mark.parametrize("window", SWITCHED)
 def test_smaller_windows_take_over(match, switch_off, window, tokens, sequences):
-    switch_off(form(window, max(tokens, 2) if window == "attn" else tokens))
+    switch_off(form(window, tokens))
     matching = match(PLAIN["flint"], tokens, sequences)
-    assert matching.counts() == full_counts(FLINT, tokens, sequences, **{window: 0}, **SWITCHED[window])
+    counts = full_counts(FLINT, tokens, sequences, **{window: 0}, **SWITCHED[window])
+    assert matching.counts() == counts | (EXACT_HEIRS.get(window, {}) if tokens > 128 else {})
     assert len(products_left(matching)) == (window == "matvec")
     assert swallowed(matching) == []
 
@@ -57,20 +59,23 @@ def test_without_its_window_an_ffn_goes_product_by_product(
 def test_each_row_of_the_table_has_a_switch_that_spares_the_other_sizes(host, record, switch_off):
     seen = set()
     for tokens, sequences in BATCHES:
-        with record(PLAIN["flint"], tokens, sequences) as graph:
-            for base in (None, form("moeffn", tokens)):  # single expert products match only without the wide window
-                if base:
+        with record(MANY_EXPERTS["flint"], tokens, sequences) as graph:
+            # Single expert products and the exact prefill windows match only without wider ones.
+            bases = [form("moeffn", tokens), form("qkrope", tokens), form("matvec_id", tokens), form("attn", tokens)]
+            for count in range(len(bases) + 1):
+                for base in bases[:count]:
                     switch_off(base)
                 before = graph.match().counts()
                 for window in Probe(host.probe).windows():
-                    if window.name != base:
+                    if window.name not in bases[:count]:
                         switch_off(window.name)
                         after = graph.match().counts()
                         switch_off(window.name, "0")
                         assert window.name not in after
                         assert (after != before) == (window.name in before), (window.name, tokens)
                 seen |= set(before)
-            switch_off(base, "0")
+            for base in bases:
+                switch_off(base, "0")
     assert seen == {window.name for window in Probe(host.probe).windows() if window.level != "approximate"}
 
 
@@ -86,7 +91,8 @@ def test_approximate_attention_needs_its_own_switch(match, monkeypatch):
 def test_the_switches_over_many_windows(record, monkeypatch, tokens, sequences):
     everything = full_counts(FLINT, tokens, sequences)
     with record(PLAIN["flint"], tokens, sequences) as graph:
-        for switch, remaining in (("GGML_FLASHRT_NO_BATCHED", everything if tokens == 1 else {}), (DISABLE_ALL, {})):
+        exact = everything if tokens == 1 else EXACT_HEIRS["qkv"] | EXACT_HEIRS["attn"] if tokens > 128 else {}
+        for switch, remaining in (("GGML_FLASHRT_NO_BATCHED", exact), (DISABLE_ALL, {})):
             for value, counts in (("1", remaining), ("0", everything), ("", everything)):
                 monkeypatch.setenv(switch, value)
                 assert graph.match().counts() == counts, (switch, value)

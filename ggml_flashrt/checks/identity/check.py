@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from ggml_flashrt.checks.identity.cases import Case
 from ggml_flashrt.checks.identity.diagnosis import find_culprit, measure_difference
-from ggml_flashrt.checks.identity.expected import expected_windows
+from ggml_flashrt.checks.identity.expected import expected_prefill_windows, expected_windows
 from ggml_flashrt.checks.identity.job import Job
 from ggml_flashrt.checks.identity.runner import run_both
 from ggml_flashrt.checks.identity.verdict import CaseResult, judge
@@ -18,6 +18,7 @@ from ggml_flashrt.models.inspect import Model
 FIXED_BYTES = 2 << 30
 BYTES_A_CACHED_TOKEN = 200_000
 BYTES_A_BATCH_TOKEN = 1_500_000
+LEAST_PREFILL_TOKENS = 129
 
 
 @dataclass(frozen=True)
@@ -29,13 +30,13 @@ class IdentityOptions:
 
 
 def check_identity(rig: Rig, model: Model, cases: Sequence[Case], options: IdentityOptions) -> list[CaseResult]:
-    expected = _expected(rig, model, options)
+    expected = [_expected(rig, model, options, case) for case in cases]
     job = Job(model.files[0], tuple(cases), options.text)
     side_by_side = not options.serial and 2 * _worker_bytes(model, cases) < rig.builds.free_device_bytes
     notice(f"Comparing the logits of {job.model}")
     results = [
-        judge(str(job.model), case, expected if case.step == 1 else [], stock, flashrt)
-        for case, (stock, flashrt) in zip(cases, run_both(rig, job, side_by_side), strict=True)
+        judge(str(job.model), case, windows, stock, flashrt)
+        for case, windows, (stock, flashrt) in zip(cases, expected, run_both(rig, job, side_by_side), strict=True)
     ]
     # Each diagnosis loads the model again, and one fault usually spoils many cases, so explain only the first.
     for result in results:
@@ -51,7 +52,10 @@ def check_identity(rig: Rig, model: Model, cases: Sequence[Case], options: Ident
     return results
 
 
-def _expected(rig: Rig, model: Model, options: IdentityOptions) -> list[str]:
+def _expected(rig: Rig, model: Model, options: IdentityOptions, case: Case) -> list[str]:
+    if case.step > 1:
+        is_prefill = rig.builds.devices and min(case.step, case.positions) >= LEAST_PREFILL_TOKENS
+        return expected_prefill_windows(model, rig.switched_off()) if is_prefill else []
     if options.expect is not None:
         known = [window.name for window in rig.windows]
         if unknown := [name for name in options.expect if name not in known]:

@@ -1,4 +1,4 @@
-"""Which windows must fire at one token, judged from a model's tensors and not by the overlay."""
+"""Which windows must fire at the exact level, judged from a model's tensors and not by the overlay."""
 
 from collections.abc import Collection
 from itertools import takewhile
@@ -13,6 +13,12 @@ NEEDS = (
     (("denseffn",), ("ffn_gate", "ffn_up", "ffn_down")),
     (("lmhead",), ("output",)),
 )
+
+
+def expected_prefill_windows(model: Model, switched_off: Collection[str] = ()) -> list[str]:
+    """Whether x_moeffn is due follows from stock's tiling, so it is not expected."""
+    normed = any(tensor.name.endswith("attn_q_norm.weight") and tensor.shape[0] <= 256 for tensor in model.tensors)
+    return ["x_qkrope"] if normed and "x_qkrope" not in switched_off else []
 
 
 def expected_windows(model: Model, switched_off: Collection[str] = ()) -> list[str]:

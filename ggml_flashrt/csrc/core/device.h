@@ -14,8 +14,8 @@ struct Device {
     bool wgmma = false;  // it is a Hopper, and the overlay was compiled for sm_90a
     int ordinal = 0;     // CUDA's number for it
 
-    // The most blocks in a cluster. A slice of a GPU may have no room for one.
-    constexpr int cluster_blocks() const { return compute_capability == 90 && sm_count >= 100 ? 16 : 0; }
+    // The most blocks in a cluster; larger ones were slower than one more kernel. A slice of a GPU may have no room.
+    constexpr int cluster_blocks() const { return compute_capability == 90 && sm_count >= 100 ? 8 : 0; }
 };
 
 // Where kernels go.

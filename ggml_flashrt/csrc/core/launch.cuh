@@ -22,9 +22,6 @@ inline void prepare_kernel(const Device & device, const void * kernel) {
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                device.shared_bytes - attributes.sharedSizeBytes),
           "raising the shared memory limit");
-    if (device.cluster_blocks() > 8) {
-        check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1), "allowing large clusters");
-    }
 }
 
 // With `clustered`, each row of the grid is a cluster: its blocks run together, and share their memory.

@@ -3,13 +3,9 @@
 // The MMA's 16 rows hold the eight heads twice, as high and low F16 halves of Q and then of P, which keeps about 20
 // bits. An MMA sums over k in any order, and its columns can be any values, so a lane takes K and V in pieces of 16
 // bytes. Each warp copies its own tiles to shared memory, two ahead.
-#include <cuda_fp16.h>
-
-#include <cfloat>
-
 #include "core/launch.cuh"
 #include "kernels/attention.h"
-#include "kernels/stock_math.cuh"
+#include "kernels/stock_softmax.cuh"
 
 namespace flashrt {
 namespace {
@@ -18,7 +14,6 @@ constexpr int kWarps = 4;
 constexpr int kTileCells = 16;
 constexpr int kWarpTiles = AttentionArgs::kSplitCells / kTileCells / kWarps;
 constexpr int kGroup = 8;
-constexpr float kNoScore = -FLT_MAX / 2;
 constexpr float kLowGain = 2048.0f; // keeps low halves out of F16's subnormals
 
 // Two values as F16, and what rounding took from them, times kLowGain.

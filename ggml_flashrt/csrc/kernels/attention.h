@@ -13,16 +13,18 @@ struct KvCache {
     size_t cell_stride, head_stride, sequence_stride;
 };
 
-// How a lone query's cells are shared out among blocks, and summed. The first two forms have the bits of stock's two
-// kernels, provided that the count is stock's too.
+// How cells are shared out among blocks, and summed. All forms but mma_f32 have the bits of one of stock's kernels,
+// provided that the count is stock's too. The first three are for a lone query.
 struct Splitting {
-    enum Form { none, vector, mma_f16, mma_f32 };
+    enum Form { none, vector, mma_f16, mma_f32, mma_rows };
 
     static constexpr int kTileCells = 128, kMmaHeads = 8, kMostSplits = 640;
+    static constexpr int kTileRows = 64; // of mma_rows: some queries times `group_heads`
     static constexpr size_t kSharedBytes = 96 << 10; // at most, for a block
 
     Form form = none;
-    int count = 0;
+    int count = 0; // of a head's splits; for mma_rows, of all stock's blocks
+    int group_heads = 0;
 };
 
 struct AttentionArgs {
@@ -43,7 +45,8 @@ struct AttentionArgs {
     float * out;          // [sequences][queries][heads][head_size]
     int queries = 1;      // of each sequence
     size_t q_query_stride = 0, mask_query_stride = 0;
-    Splitting splitting; // of a lone query
+    Splitting splitting;
+    bool mask_is_input = false; // no kernel writes it
 
     // Decode's scratch, [sequences][heads][splits]: each split's unnormalized output, and its largest score and sum.
     float * partial_out = nullptr;
@@ -55,6 +58,9 @@ struct AttentionArgs {
     // The MMA forms of a lone query take this many groups of heads.
     constexpr int head_groups() const { return kv_heads * ceil_div(heads / kv_heads, Splitting::kMmaHeads); }
 
+    constexpr int row_groups() const { return kv_heads * ceil_div(heads / kv_heads, splitting.group_heads); }
+    constexpr int row_runs() const { return ceil_div(queries, Splitting::kTileRows / splitting.group_heads); }
+
     // Prefill's scratch, [sequences][runs][tiles + 1]: the tiles of cells that each run of queries can see.
     uint16_t * tile_lists = nullptr;
 
@@ -64,6 +70,9 @@ struct AttentionArgs {
 };
 
 void attend(const Queue & queue, const AttentionArgs & args);
+
+// Prefill with stock's bits.
+void attend_exactly(const Queue & queue, const AttentionArgs & args);
 
 // Needs Hopper.
 void attend_prefill(const Queue & queue, const AttentionArgs & args);

@@ -106,10 +106,10 @@ void stage(const Queue & queue, const StageArgs & args);
 struct Product {
     Matrix matrix, up;
     const Bf16 * in = nullptr;
-    int pairs_per_row = 0;   // 0 for a dense matrix; else how many pairs share an input row
-    Merge merge;             // `out` is optional
-    Bf16 * staged = nullptr; // optional
-    const float * in_scales = nullptr; // only for the exact matmul
+    int pairs_per_row = 0;              // 0 for a dense matrix; else how many pairs share an input row
+    Merge merge;                        // `out` is optional
+    Bf16 * staged = nullptr;            // optional
+    const float * in_scales = nullptr;  // only for the exact matmul
     const uint8_t * fp8_copies[2] = {}; // of the matrix and of up, only for the FP8 matmul
     Fp8Rows staged_fp8;
 };

@@ -81,8 +81,8 @@ static __global__ void __launch_bounds__(32 * kHeadWarps) turn_heads(const __gri
 
 template <int kPairs, int kHeads>
 static void launch_heads(const Queue & queue, const HeadsArgs & args) {
-    launch(queue, turn_heads<kPairs, kHeads>, dim3(ceil_div(args.shares(kHeads), kHeadWarps), args.tokens), 32 * kHeadWarps, 0,
-           args);
+    launch(queue, turn_heads<kPairs, kHeads>, dim3(ceil_div(args.shares(kHeads), kHeadWarps), args.tokens),
+           32 * kHeadWarps, 0, args);
 }
 
 void finish_heads(const Queue & queue, const HeadsArgs & args) {

@@ -160,10 +160,7 @@ static void launch_logits(const Queue & queue, const LogitsArgs & args) {
 }
 
 void router_logits(const Queue & queue, const LogitsArgs & args) {
-    // Larger tiles read less, but need more tokens to fill the GPU.
-    (args.tokens > 1024     ? launch_logits<8, 4, 2>
-     : is_wide(args.tokens) ? launch_logits<16, 2, 2>
-                            : launch_logits<16, 1, 1>)(queue, args);
+    (is_wide(args.tokens) ? launch_logits<8, 4, 2> : launch_logits<16, 1, 1>)(queue, args);
 }
 
 } // namespace flashrt::batched

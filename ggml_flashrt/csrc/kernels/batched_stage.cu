@@ -94,7 +94,8 @@ static __global__ void __launch_bounds__(kRowThreads + 32) stage_row(const __gri
             if constexpr (kFp8) {
                 fp8::store_quad(reinterpret_cast<uint8_t *>(args.staged) + 4 * start, 4 * quad, values[i], round);
             } else {
-                store_staged(args.staged + size_t(blockIdx.x) * staged_width(args.width), 4 * quad, values[i], args.wide);
+                store_staged(args.staged + size_t(blockIdx.x) * staged_width(args.width), 4 * quad, values[i],
+                             args.wide);
             }
             if (args.normed) {
                 reinterpret_cast<float4 *>(args.normed)[start + quad] = values[i];
@@ -106,7 +107,8 @@ static __global__ void __launch_bounds__(kRowThreads + 32) stage_row(const __gri
 template <int kQuads>
 static void launch_rows(const Queue & queue, const StageArgs & args) {
     const dim3 grid(args.rows, std::max(ceil_div(args.width / 4, kQuads * kRowThreads), 1));
-    launch(queue, args.fp8.inverse ? stage_row<kQuads, true> : stage_row<kQuads, false>, grid, kRowThreads + (args.routing.groups.pairs ? 32 : 0), 0, args);
+    launch(queue, args.fp8.inverse ? stage_row<kQuads, true> : stage_row<kQuads, false>, grid,
+           kRowThreads + (args.routing.groups.pairs ? 32 : 0), 0, args);
 }
 
 void stage(const Queue & queue, const StageArgs & args) {

@@ -1,4 +1,6 @@
 // A warp norms and turns one head, with stock's bits. A lane holds values lane, lane + 32, and so on.
+//
+// It comes in steps, so that a kernel can take all but the last ahead of its PDL wait.
 #pragma once
 
 #include <cuda_fp16.h>
@@ -13,58 +15,73 @@ public:
     using Values = float[kPerLane];
 
     // Reads only model weights.
-    __device__ __forceinline__ explicit ExactHead(const HeadOps & ops) : ops_(ops) {
+    __device__ __forceinline__ explicit ExactHead(const HeadOps & ops)
+        : ops_(ops), size_(ops.head_size), dims_(ops.rope.dims), eps_(ops.norm.eps), normed_(ops.norm.weight),
+          fused_(ops.fused), cached_(ops.cache_rows) {
 #pragma unroll
         for (int j = 0; j < kPerLane; ++j) {
-            weights_[j] = ops.norm.weight && place(j) < ops.head_size ? ops.norm.weight[place(j)] : 0.0f;
+            const int i = place(j), half = dims_ / 2;
+            partners_[j] = i >= dims_ ? i : !ops.rope.neox ? i ^ 1 : i < half ? i + half : i - half;
+            const bool weighed = normed_ && i < size_;
+            weights_[j] = {weighed ? ops.norm.weight[i] : 1.0f, weighed ? ops.norm.weight[partners_[j]] : 1.0f};
         }
     }
 
-    // Reads the token's position and its row in the cache, past L1, so this may precede a PDL wait.
-    __device__ __forceinline__ void aim(int token) {
-        const Rope & rope = ops_.rope;
-        cache_row_ = ops_.cache_rows ? __ldcg(ops_.cache_rows + token) : 0;
-        const int position = rope.positions ? __ldcg(rope.positions + token) : 0;
+    // Asks for the token's position and its row in the cache, past L1.
+    __device__ __forceinline__ void locate(int token) {
+        row_ = cached_ ? __ldcg(ops_.cache_rows + token) : token;
+        position_ = dims_ ? __ldcg(ops_.rope.positions + token) : 0;
+    }
+
+    // Finds the angles, and where the token's row of `width` values goes.
+    __device__ __forceinline__ void aim(int width) {
+        out_ = static_cast<char *>(ops_.out) + row_ * (cached_ ? ops_.cache_row_bytes : width * sizeof(float));
 #pragma unroll
         for (int j = 0; j < kPerLane; ++j) {
-            turns_[j] = place(j) < rope.dims ? rope_rotation(rope, position, pair(j)) : float2{};
+            const int first = min(min(place(j), partners_[j]), dims_ - 1);
+            turns_[j] =
+                dims_ ? rope_rotation(ops_.rope, position_, ops_.rope.neox ? min(first, dims_ / 2 - 1) : first / 2)
+                      : float2{};
+            turns_[j].y = place(j) < partners_[j] ? -turns_[j].y : turns_[j].y;
+            keep_here(turns_[j].x);
+            keep_here(turns_[j].y);
         }
     }
 
-    // `exchange` is the warp's own room for a head.
-    __device__ __forceinline__ void finish(const float * in, float * exchange, Values & x) const {
-        Values squares;
+    __device__ __forceinline__ void finish(const float * in, Values & x) const {
+        Values others, squares;
+        float4 quads[kPerLane / 4 + 1];
 #pragma unroll
         for (int j = 0; j < kPerLane; ++j) {
-            x[j] = place(j) < ops_.head_size ? in[place(j)] : 0.0f;
-            const bool by_quads = ops_.norm.weight && !ops_.fused && 4 * place(j) < ops_.head_size;
-            squares[j] = by_quads ? sum_of_squares(reinterpret_cast<const float4 *>(in)[place(j)]) : 0.0f;
-        }
-        if (ops_.norm.weight) {
-#pragma unroll
-            for (int j = 0; j < kPerLane; ++j) {
-                squares[j] = lane_sum(ops_.fused ? x[j] * x[j] : squares[j]);
+            x[j] = place(j) < size_ ? in[place(j)] : 0.0f;
+            others[j] = place(j) < size_ ? in[partners_[j]] : 0.0f;
+            if (4 * j < kPerLane) {
+                quads[j] = normed_ && 4 * place(j) < size_ ? reinterpret_cast<const float4 *>(in)[place(j)] : float4{};
             }
-            const float factor = rms_factor(tree_sum<kPerLane>(squares), ops_.head_size, ops_.norm.eps);
-#pragma unroll
-            for (int j = 0; j < kPerLane; ++j) {
-                x[j] = x[j] * factor * weights_[j];
-            }
         }
-        if (ops_.rope.positions) {
-            turn(exchange, x);
+#pragma unroll
+        for (int j = 0; j < kPerLane; ++j) {
+            squares[j] = lane_sum(fused_ ? x[j] * x[j] : 4 * j < kPerLane ? sum_of_squares(quads[j]) : 0.0f);
+        }
+        const float factor = normed_ ? rms_factor(tree_sum<kPerLane>(squares), size_, eps_) : 1.0f;
+#pragma unroll
+        for (int j = 0; j < kPerLane; ++j) {
+            const float own = normed_ ? x[j] * factor * weights_[j].x : x[j],
+                        other = others[j] * factor * weights_[j].y;
+            const float turned = fused_ || place(j) < partners_[j] ? fmaf(own, turns_[j].x, other * turns_[j].y)
+                                                                   : fmaf(other, turns_[j].y, own * turns_[j].x);
+            x[j] = place(j) < dims_ ? turned : own;
         }
     }
 
-    // `column` is where the head starts in its row, and `row_start` where that row starts if it goes to no cache.
-    __device__ __forceinline__ void store(size_t row_start, int column, const Values & x) const {
-        half * const cache = reinterpret_cast<half *>(static_cast<char *>(ops_.out) + cache_row_ * ops_.cache_row_bytes);
+    // `column` is where the head starts in its row.
+    __device__ __forceinline__ void store(int column, const Values & x) const {
 #pragma unroll
         for (int j = 0; j < kPerLane; ++j) {
-            if (place(j) < ops_.head_size && ops_.cache_rows) {
-                cache[column + place(j)] = __float2half(x[j]);
-            } else if (place(j) < ops_.head_size) {
-                static_cast<float *>(ops_.out)[row_start + column + place(j)] = x[j];
+            if (place(j) < size_ && cached_) {
+                reinterpret_cast<half *>(out_)[column + place(j)] = __float2half(x[j]);
+            } else if (place(j) < size_) {
+                reinterpret_cast<float *>(out_)[column + place(j)] = x[j];
             }
         }
     }
@@ -72,36 +89,15 @@ public:
     static __device__ __forceinline__ int place(int j) { return threadIdx.x % 32 + 32 * j; }
 
 private:
-    __device__ __forceinline__ int pair(int j) const {
-        const int half = ops_.rope.dims / 2;
-        return !ops_.rope.neox ? place(j) / 2 : place(j) < half ? place(j) : place(j) - half;
-    }
-
-    __device__ __forceinline__ void turn(float * exchange, Values & x) const {
-        const Rope & rope = ops_.rope;
-        __syncwarp();
-#pragma unroll
-        for (int j = 0; j < kPerLane; ++j) {
-            exchange[place(j)] = x[j];
-        }
-        __syncwarp();
-#pragma unroll
-        for (int j = 0; j < kPerLane; ++j) {
-            if (place(j) < rope.dims) {
-                const int first = rope.neox ? pair(j) : 2 * pair(j);
-                const float x0 = exchange[first], x1 = exchange[first + (rope.neox ? rope.dims / 2 : 1)];
-                const float2 turn = turns_[j];
-                x[j] = place(j) == first ? fmaf(x0, turn.x, -(x1 * turn.y))
-                       : ops_.fused      ? fmaf(x1, turn.x, x0 * turn.y)
-                                         : fmaf(x0, turn.y, x1 * turn.x);
-            }
-        }
-    }
-
     const HeadOps & ops_;
-    Values weights_;
-    float2 turns_[kPerLane];
-    int64_t cache_row_;
+    int size_, dims_;
+    float eps_;
+    bool normed_, fused_, cached_;
+    int partners_[kPerLane]; // the other value of each one's pair
+    float2 weights_[kPerLane], turns_[kPerLane];
+    int64_t row_;
+    int position_;
+    char * out_;
 };
 
 } // namespace flashrt

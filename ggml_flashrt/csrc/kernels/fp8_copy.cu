@@ -44,7 +44,8 @@ static __global__ void __launch_bounds__(32 * kRowWarps) copy_rows(const __grid_
 
 void make_copy(const Queue & queue, const Matrix & matrix, uint8_t * copy) {
     const dim3 grid(round_up(matrix.rows, kPanelSide) / kRowWarps, ceil_div(matrix.width, kPanelSide));
-    launch(queue, copy_rows, grid, 32 * kRowWarps, 0, CopyLaunch{matrix, matrix.fp8->source, matrix.fp8->weight_inverse, copy});
+    launch(queue, copy_rows, grid, 32 * kRowWarps, 0,
+           CopyLaunch{matrix, matrix.fp8->source, matrix.fp8->weight_inverse, copy});
 }
 
 } // namespace flashrt::fp8

@@ -9,7 +9,6 @@ constexpr int kHeadWarps = 4;
 
 template <int kPerLane, int kHeads>
 static __global__ void __launch_bounds__(32 * kHeadWarps) finish_head(const __grid_constant__ HeadsArgs args) {
-    __shared__ float exchange[kHeadWarps][32 * kPerLane];
     const auto [which, first, count] = args.share(blockIdx.x * kHeadWarps + warp_index(), kHeads);
     const int size = args.ops[which].head_size, token = blockIdx.y;
     pdl_begin(args.constant);
@@ -18,17 +17,19 @@ static __global__ void __launch_bounds__(32 * kHeadWarps) finish_head(const __gr
     if (count <= 0) {
         return;
     }
-    head.aim(token);
+    head.locate(token);
+    head.aim(args.heads[which] * size);
     const size_t row_start = size_t(token) * args.heads[which] * size;
     float values[kHeads][kPerLane];
 #pragma unroll
     for (int h = 0; h < kHeads; ++h) {
-        head.finish(args.in[which] + row_start + (first + min(h, count - 1)) * size, exchange[warp_index()], values[h]);
+        head.finish(args.in[which] + row_start + (first + min(h, count - 1)) * size, values[h]);
     }
+    __syncwarp(); // the output may be the input
 #pragma unroll
     for (int h = 0; h < kHeads; ++h) {
         if (h < count) {
-            head.store(row_start, (first + h) * size, values[h]);
+            head.store((first + h) * size, values[h]);
         }
     }
 }

@@ -1,33 +1,25 @@
-// What the two kernels for a lone query share. Block (split, group) takes one split for some heads of one KV head.
+// What the two kernels for a lone query share. Block (split, group, KV head) takes one split for a few heads.
 #pragma once
 
-#include <cfloat>
-
-#include "kernels/cluster.cuh"
 #include "kernels/exact_head.cuh"
 #include "kernels/lone_query.h"
+#include "kernels/stock_softmax.cuh"
 
 namespace flashrt::one_token {
 
 constexpr int kTileCells = Splitting::kTileCells;
-constexpr float kNoScore = -FLT_MAX / 2;
-constexpr float kHeadroom = 3.0f * 0.6931f; // what stock adds to the largest score
 
 struct SplitLaunch : LoneQueryArgs {
-    int group_heads;
-    bool clustered; // a group's blocks join their splits themselves
+    int ratio, group_heads; // query heads for each KV head, and in a block
+    bool clustered;         // a group's blocks join their splits themselves
 };
 
 struct HeadGroup {
     int kv_head, first, count;
 
-    __device__ explicit HeadGroup(const SplitLaunch & args) {
-        const int ratio = args.heads / args.kv_heads, groups = ceil_div(ratio, args.group_heads);
-        const int in_kv_head = blockIdx.y % groups * args.group_heads;
-        kv_head = blockIdx.y / groups;
-        first = kv_head * ratio + in_kv_head;
-        count = min(args.group_heads, ratio - in_kv_head);
-    }
+    __device__ explicit HeadGroup(const SplitLaunch & args)
+        : kv_head(blockIdx.z), first(kv_head * args.ratio + blockIdx.y * args.group_heads),
+          count(min(args.group_heads, args.ratio - int(blockIdx.y) * args.group_heads)) {}
 };
 
 // One column of the mask, and its cell.
@@ -46,12 +38,9 @@ struct Column {
     __device__ bool visible() const { return mask_bits != 0xfc00; }
 };
 
-// The token's own K and V heads, which are not yet in the cache, and room for RoPE.
+// The token's own K and V heads, which are not yet in the cache.
 template <int kHeadSize>
-struct FreshHeads {
-    uint4 halves[2][kHeadSize / 8];
-    float exchange[Splitting::kMmaHeads + 2][kHeadSize];
-};
+using FreshHeads = uint4[2][kHeadSize / 8];
 
 // A warp's own copy of kCells cells of K or V. Lane r holds the column of row r. Hidden cells are zeros.
 template <int kHeadSize, int kCells>
@@ -63,7 +52,7 @@ public:
     // `side` is 0 for K and 1 for V.
     __device__ CellBuffer(const SplitLaunch & args, int side, int kv_head, Rows & rows,
                           const FreshHeads<kHeadSize> & fresh)
-        : rows_(rows), fresh_(fresh.halves[side]) {
+        : rows_(rows), fresh_(fresh[side]) {
         const KvCache & cache = side ? args.v : args.k;
         const int64_t * stored = args.unfinished.ops[1 + side].cache_rows;
         head_ = cache.data + kv_head * cache.head_stride + threadIdx.x % kPieces * 16;
@@ -112,145 +101,54 @@ private:
     int fresh_cell_;
 };
 
-// Waits for the kernel before. Warp h then calls `keep(h, place, value)` with the group's query h, and the last two of
-// the first ten warps fill in `fresh`. The block is synchronized at the end.
-template <int kHeadSize, typename Keep>
-__device__ __forceinline__ void take_heads(const SplitLaunch & args, const HeadGroup & group,
-                                           FreshHeads<kHeadSize> & fresh, Keep keep) {
-    using Head = ExactHead<kHeadSize / 32>;
-    const HeadsArgs & heads = args.unfinished;
-    const int warp = warp_index(), which = max(warp - Splitting::kMmaHeads + 1, 0);
-    const bool has_head = which ? heads.in[0] && which < 3 : warp < group.count;
-    if (!has_head) {
-        pdl_wait();
-    } else {
-        const int index = which ? group.kv_head : group.first + warp;
-        Head head(heads.ops[which]);
-        head.aim(0);
-        pdl_wait();
-        typename Head::Values x;
-        head.finish(heads.in[0] ? heads.in[which] + index * kHeadSize : args.q + index * args.q_head_stride,
-                    fresh.exchange[warp], x);
-#pragma unroll
-        for (int j = 0; j < kHeadSize / 32; ++j) {
-            if (which) {
-                reinterpret_cast<half *>(fresh.halves[which - 1])[Head::place(j)] = __float2half(x[j]);
-            } else {
-                keep(warp, Head::place(j), x[j]);
-            }
-        }
-        if (heads.in[0] && blockIdx.x == 0 && (!which || group.first * args.kv_heads == index * args.heads)) {
-            head.store(0, index * kHeadSize, x);
-        }
-    }
-    __syncthreads();
-}
-
-// Stock drops what would be scaled by less than exp(-20).
-__device__ __forceinline__ float fade(float difference) {
-    return difference >= -20.0f ? __expf(difference) : 0.0f;
-}
-
-// A warp joins 32 values of a head's parts, which lie `stride` floats apart, in the order of the form's own kernel.
-template <bool kVector>
-__device__ __forceinline__ float join(const float * values, const float * stats, int stride, int count) {
-    const int lane = threadIdx.x % 32;
-    const auto stats_of = [&](int part) {
-        return part < count ? *reinterpret_cast<const float2 *>(stats + part * stride) : float2{kNoScore, 0.0f};
-    };
-    float top = kNoScore, value = 0.0f, total = 0.0f;
-    if constexpr (kVector) {
-        for (int part = lane; part < count; part += 32) {
-            top = fmaxf(top, stats_of(part).x);
-        }
-        top = lane_max(top);
-    }
-#pragma unroll 1
-    for (int first = 0; first < count; first += 32) {
-        const float2 mine = stats_of(first + lane);
-        float kept = 1.0f, gain = __expf(mine.x - top);
-        if constexpr (!kVector) {
-            float so_far = fmaxf(top, mine.x);
-#pragma unroll
-            for (int step = 1; step < 32; step *= 2) {
-                so_far = fmaxf(so_far, __shfl_up_sync(kAllLanes, so_far, step));
-            }
-            const float before = __shfl_up_sync(kAllLanes, so_far, 1);
-            kept = fade((lane ? before : top) - so_far);
-            gain = fade(mine.x - so_far);
-            top = __shfl_sync(kAllLanes, so_far, 31);
-        }
-#pragma unroll 4
-        for (int i = 0; i < min(32, count - first); ++i) {
-            const float part = values[(first + i) * stride + lane], sum = stats[(first + i) * stride + 1];
-            const float its_gain = __shfl_sync(kAllLanes, gain, i);
-            if constexpr (kVector) {
-                value = fmaf(its_gain, part, value);
-                total = fmaf(its_gain, sum, total);
-            } else {
-                const float its_kept = __shfl_sync(kAllLanes, kept, i);
-                value = fmaf(its_kept, value, its_gain * part);
-                total = fmaf(its_kept, total, its_gain * sum);
-            }
-        }
-    }
-    return value * reciprocal(total);
-}
-
-// Takes a block's parts to where they are joined: scratch, or in a cluster the block of split (head % splits).
-template <int kHeadSize, bool kVector>
-class Parts {
+// Warp h takes the group's query h. The last two of the first ten warps take K and V, if they are unfinished.
+template <int kHeadSize>
+class HeadTaker {
 public:
-    static constexpr int kStride = kHeadSize + 4;
-    using Inbox = float[16][kStride];
-
-    __device__ Parts(const SplitLaunch & args, const HeadGroup & group, Inbox & inbox)
-        : args_(args), group_(group), inbox_(inbox) {
-        if (args.clustered) {
-            cluster::announce();
-        }
+    __device__ __forceinline__ HeadTaker(const SplitLaunch & args, const HeadGroup & group)
+        : warp_(warp_index()), which_(min(max(warp_ - Splitting::kMmaHeads + 1, 0), 2)),
+          head_(args.unfinished.ops[which_]) {
+        const float * unfinished = args.unfinished.in[which_];
+        const int index = which_ ? group.kv_head : group.first + warp_;
+        busy_ = which_ ? unfinished && warp_ < Splitting::kMmaHeads + 2 : warp_ < group.count;
+        stores_ = unfinished && blockIdx.x == 0 && (!which_ || blockIdx.y == 0);
+        column_ = index * kHeadSize;
+        in_ = unfinished ? unfinished + column_ : args.q + index * args.q_head_stride;
+        head_.locate(0);
     }
 
-    // All threads call this before any of them stores a part.
-    __device__ void open() const {
-        if (args_.clustered) {
-            cluster::await();
+    // Waits for the kernel before, calls `keep(h, place, value)` with the queries, fills in `fresh`, and synchronizes.
+    template <typename Keep>
+    __device__ __forceinline__ void take(FreshHeads<kHeadSize> & fresh, Keep keep) {
+        typename Head::Values x;
+        if (busy_) {
+            head_.aim(0);
+            pdl_wait();
+            head_.finish(in_, x);
+#pragma unroll
+            for (int j = 0; j < kHeadSize / 32; ++j) {
+                if (which_) {
+                    reinterpret_cast<half *>(fresh[which_ - 1])[Head::place(j)] = __float2half(x[j]);
+                } else {
+                    keep(warp_, Head::place(j), x[j]);
+                }
+            }
+        } else {
+            pdl_wait();
         }
-    }
-
-    // Room for the values of the group's head, then its largest score and sum.
-    __device__ float * of(int head) const {
-        const int splits = gridDim.x, part = kVector ? blockIdx.x : splits - 1 - blockIdx.x;
-        return args_.clustered ? cluster::in_block(inbox_[head / splits * splits + part], head % splits)
-                               : args_.parts + size_t((group_.first + head) * splits + part) * kStride;
-    }
-
-    // All threads call this last.
-    __device__ __forceinline__ void close() const {
-        if (!args_.clustered) {
-            return;
-        }
-        cluster::publish();
-        cluster::await();
-        constexpr int kSlices = kHeadSize / 32;
-        const int splits = gridDim.x;
-        for (int item = warp_index(), head; (head = item / kSlices * splits + blockIdx.x) < group_.count;
-             item += blockDim.x / 32) {
-            const float * parts = inbox_[item / kSlices * splits];
-            const int place = item % kSlices * 32;
-            args_.out[(group_.first + head) * kHeadSize + place + threadIdx.x % 32] =
-                join<kVector>(parts + place, parts + kHeadSize, kStride, splits);
+        __syncthreads();
+        if (busy_ && stores_) {
+            head_.store(column_, x);
         }
     }
 
 private:
-    const SplitLaunch & args_;
-    const HeadGroup & group_;
-    Inbox & inbox_;
-};
+    using Head = ExactHead<kHeadSize / 32>;
 
-// Launches `kernel`, and if its blocks cannot form clusters, one more that joins their parts.
-void launch_splits(const Queue & queue, void (*kernel)(SplitLaunch), int threads, size_t shared_bytes,
-                   const LoneQueryArgs & args, int group_heads);
+    int warp_, which_, column_;
+    Head head_;
+    bool busy_, stores_;
+    const float * in_;
+};
 
 } // namespace flashrt::one_token

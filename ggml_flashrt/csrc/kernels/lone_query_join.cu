@@ -1,8 +1,6 @@
 // Joins a lone query's splits where they are too many for a cluster. A block takes 32 values of one head.
-#include <cstdlib>
-
 #include "core/launch.cuh"
-#include "kernels/lone_query.cuh"
+#include "kernels/lone_query_parts.cuh"
 
 namespace flashrt::one_token {
 
@@ -26,16 +24,17 @@ static __global__ void __launch_bounds__(kJoinThreads) join_parts(const __grid_c
     await_copies<0>();
     __syncthreads();
     if (warp_index() == 0) {
-        args.out[head * args.head_size + place + threadIdx.x] = join<kVector>(slices, slices + 32, 4 * kSlicePieces, count);
+        args.out[head * args.head_size + place + threadIdx.x] =
+            join<kVector, 4 * kSlicePieces>(slices + threadIdx.x, slices + 32, count);
     }
 }
 
 void launch_splits(const Queue & queue, void (*kernel)(SplitLaunch), int threads, size_t shared_bytes,
                    const LoneQueryArgs & args, int group_heads) {
-    const dim3 grid(args.splitting.count, args.kv_heads * ceil_div(args.heads / args.kv_heads, group_heads));
-    static const int v_most = getenv("V_CLUSTER") ? atoi(getenv("V_CLUSTER")) : 16;
-    const bool clustered = args.splitting.count <= std::min(v_most, queue.device.cluster_blocks());
-    launch(queue, kernel, grid, threads, shared_bytes, SplitLaunch{args, group_heads, clustered}, clustered);
+    const int ratio = args.heads / args.kv_heads;
+    const dim3 grid(args.splitting.count, ceil_div(ratio, group_heads), args.kv_heads);
+    const bool clustered = args.splitting.count <= queue.device.cluster_blocks();
+    launch(queue, kernel, grid, threads, shared_bytes, SplitLaunch{args, ratio, group_heads, clustered}, clustered);
     if (!clustered) {
         launch(queue, args.splitting.form == Splitting::vector ? join_parts<true> : join_parts<false>,
                dim3(args.head_size / 32, args.heads), kJoinThreads, 16 * kSlicePieces * args.splitting.count, args);

@@ -4,7 +4,7 @@
 // halves, and copies them itself. Cells are the rows of the MMAs, and eight heads their columns. The precise form sums
 // in F32, and takes Q and the weights as a high and a low half.
 #include "core/launch.cuh"
-#include "kernels/lone_query.cuh"
+#include "kernels/lone_query_parts.cuh"
 
 namespace flashrt::one_token {
 namespace {
@@ -21,7 +21,7 @@ struct Shared {
     } warps[kCellWarps];
     FreshHeads<kHeadSize> fresh;
     typename Parts<kHeadSize, false>::Inbox inbox;
-    half queries[2][kHeads][kHeadSize + 8]; // high and low
+    alignas(16) half queries[2][kHeads][kHeadSize + 8]; // high and low
     float tops[kHeads][kCellWarps], totals[kHeads][kCellWarps];
 };
 
@@ -34,7 +34,7 @@ struct Sums {
 
     __device__ void scale(float2 by) {
         for (uint32_t & pair : pairs) {
-            pair = bit_cast<uint32_t>(__hmul2_rn(bit_cast<half2>(pair), __float22half2_rn(by)));
+            pair = scale_pair(pair, by.x, by.y);
         }
     }
     __device__ void add(uint4 values, const uint2 (&weights)[2]) { mma_f16(pairs, values, weights[0].x, weights[0].y); }
@@ -76,7 +76,8 @@ public:
     using Buffer = CellBuffer<kHeadSize, kWarpCells>;
 
     // Turns a tile's keys into weights, and scales what was summed so far to their largest score.
-    __device__ __forceinline__ void weigh(const Shared<kHeadSize> & shared, const Buffer & keys, const Column & column) {
+    __device__ __forceinline__ void weigh(const Shared<kHeadSize> & shared, const Buffer & keys,
+                                          const Column & column) {
         const int lane = threadIdx.x % 32;
         float scores[2][4] = {}, low[2][4] = {};
 #pragma unroll
@@ -109,7 +110,7 @@ public:
 #pragma unroll
         for (int h = 0; h < 2; ++h) {
             const float best = fmaxf(fmaxf(p[0][h], p[1][h]), fmaxf(p[2][h], p[3][h])) + kHeadroom;
-            kept[h] = raise_top(h, over_rows(best, fmaxf));
+            kept[h] = raise_top(tops_[h], over_rows(best, fmaxf));
             float sum = 0.0f;
 #pragma unroll
             for (int r = 0; r < 4; ++r) {
@@ -122,7 +123,8 @@ public:
         for (int r = 0; r < 4; ++r) {
             const float gain = kPrecise ? kWeightGain : 1.0f;
             const half2 high = __floats2half2_rn(p[r][0] * gain, p[r][1] * gain);
-            const half2 rest = __floats2half2_rn(p[r][0] * gain - __low2float(high), p[r][1] * gain - __high2float(high));
+            const half2 rest =
+                __floats2half2_rn(p[r][0] * gain - __low2float(high), p[r][1] * gain - __high2float(high));
 #pragma unroll
             for (int part = 0; part <= kPrecise; ++part) {
                 uint2 & weights = weights_[r / 2][part];
@@ -152,7 +154,7 @@ public:
             totals_[h] = over_rows(totals_[h], [](float a, float b) { return a + b; });
             if (has_sinks) {
                 const float sink = h ? sinks.y : sinks.x;
-                kept[h] = raise_top(h, sink);
+                kept[h] = raise_top(tops_[h], sink);
                 totals_[h] = fmaf(kept[h], totals_[h], __expf(sink - tops_[h]));
             }
             if (g == 0) {
@@ -168,13 +170,6 @@ public:
     }
 
 private:
-    // Returns what earlier sums are to be scaled by.
-    __device__ __forceinline__ float raise_top(int h, float score) {
-        const float before = tops_[h];
-        tops_[h] = fmaxf(before, score);
-        return fade(before - tops_[h]);
-    }
-
     __device__ __forceinline__ void scale(const float (&by)[2]) {
 #pragma unroll
         for (auto & sums : sums_) {
@@ -194,11 +189,12 @@ __global__ void __launch_bounds__(32 * kWarps, 2) attend_mmas(const __grid_const
     const int warp = warp_index(), lane = threadIdx.x % 32, tiles = args.cells / kTileCells;
     const int start = blockIdx.x * tiles / gridDim.x, end = (blockIdx.x + 1) * tiles / gridDim.x;
     const HeadGroup group(args);
-    const Parts<kHeadSize, false> parts(args, group, shared.inbox);
+    Parts<kHeadSize, false>::open(args, group, shared.inbox);
     pdl_begin(args.unfinished.constant);
 
     const auto column_in = [&](int tile) {
-        return Column(args, tile * kTileCells + lane / 16 * 64 + 16 * warp + lane % 16, tile < end && warp < kCellWarps);
+        return Column(args, tile * kTileCells + lane / 16 * 64 + 16 * warp + lane % 16,
+                      tile < end && warp < kCellWarps);
     };
     Column column = column_in(start), next = column_in(start + 1);
     auto & cells = shared.warps[warp % kCellWarps].cells;
@@ -209,10 +205,13 @@ __global__ void __launch_bounds__(32 * kWarps, 2) attend_mmas(const __grid_const
         return has_sinks ? __ldcg(args.sinks + group.first + min(lane % 4 * 2 + h, group.count - 1)) : 0.0f;
     };
     const float2 sinks{sink(0), sink(1)};
+    HeadTaker<kHeadSize> heads(args, group);
     keys.request(column);
     values.request(column);
-    take_heads(args, group, shared.fresh, [&](int head, int place, float x) {
-        const half high = kPrecise ? __float2half(x * args.scale) : __hmul_rn(__float2half(x), __float2half(args.scale));
+    const Parts<kHeadSize, false> parts(args, group, shared.inbox, warp % kHeads);
+    heads.take(shared.fresh, [&](int head, int place, float x) {
+        const half high =
+            kPrecise ? __float2half(x * args.scale) : scaled_query(x, args.scale);
         shared.queries[0][head][place] = high;
         if constexpr (kPrecise) {
             shared.queries[1][head][place] = __float2half((x * args.scale - __half2float(high)) * kLowGain);
@@ -242,7 +241,6 @@ __global__ void __launch_bounds__(32 * kWarps, 2) attend_mmas(const __grid_const
     }
     __syncthreads();
 
-    parts.open();
     if (warp < group.count) {
         const float * tops = shared.tops[warp];
         const float top = fmaxf(fmaxf(tops[0], tops[1]), fmaxf(tops[2], tops[3]));
@@ -256,13 +254,12 @@ __global__ void __launch_bounds__(32 * kWarps, 2) attend_mmas(const __grid_const
                 sums[i] = fmaf(shared.warps[w].sums[warp][32 * i + lane], gain, sums[i]);
             }
         }
-        float * part = parts.of(warp);
 #pragma unroll
         for (int i = 0; i < kHeadSize / 32; ++i) {
-            part[32 * i + lane] = sums[i];
+            parts.send(32 * i + lane, sums[i]);
         }
-        if (lane == 0) {
-            *reinterpret_cast<float2 *>(part + kHeadSize) = {top, tree_sum<kCellWarps>(totals)};
+        if (lane < 2) {
+            parts.send(kHeadSize + lane, lane ? tree_sum<kCellWarps>(totals) : top);
         }
     }
     parts.close();

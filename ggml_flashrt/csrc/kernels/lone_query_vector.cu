@@ -5,7 +5,7 @@
 #include <array>
 
 #include "core/launch.cuh"
-#include "kernels/lone_query.cuh"
+#include "kernels/lone_query_parts.cuh"
 
 namespace flashrt::one_token {
 namespace {
@@ -21,7 +21,7 @@ struct Shared {
     } warps[kWarps];
     FreshHeads<kHeadSize> fresh;
     typename Parts<kHeadSize, true>::Inbox inbox;
-    float queries[kMostHeads][kHeadSize];
+    alignas(16) float queries[kMostHeads][kHeadSize];
     float scores[kMostHeads][kTileCells], weights[kMostHeads][kWarps][kWarpCells];
     float fades[kMostHeads][kQuarters], tops[kMostHeads][kQuarters], totals[kMostHeads][kQuarters];
 };
@@ -38,32 +38,43 @@ __device__ __forceinline__ void widen(const Bits & bits, float * values) {
     }
 }
 
-// Eight lanes share a cell. Each sums 8 values in every 64.
+// Where a value of a query goes, so that eight lanes that each read four of their eight use all banks.
+constexpr int query_place(int place) {
+    return place / 64 * 64 + place / 4 % 2 * 32 + place / 8 % 8 * 4 + place % 4;
+}
+
+// Eight lanes share two cells. Each sums 8 values in every 64.
 template <int kHeadSize, int kHeads>
 __device__ __forceinline__ void find_scores(Shared<kHeadSize> & shared, const CellBuffer<kHeadSize, kWarpCells> & keys,
                                             const Column & column, int first_place) {
     const int lane = threadIdx.x % 32;
+    float sums[2][kHeads] = {};
 #pragma unroll
-    for (int row = lane / 8; row < lane / 8 + kWarpCells; row += 4) {
-        const float mask = __shfl_sync(kAllLanes, column.mask(), row);
-        float sums[kHeads] = {};
+    for (int start = 0; start < kHeadSize; start += 64) {
+        float key[2][8];
 #pragma unroll
-        for (int piece = lane % 8; piece < lane % 8 + kHeadSize / 8; piece += 8) {
-            float key[8];
-            widen<8>(keys.piece(row, piece), key);
-#pragma unroll
-            for (int h = 0; h < kHeads; ++h) {
-#pragma unroll
-                for (int i = 0; i < 8; i += 4) {
-                    const float4 q = *reinterpret_cast<const float4 *>(&shared.queries[h][8 * piece + i]);
-                    sums[h] =
-                        fmaf(q.w, key[i + 3], fmaf(q.z, key[i + 2], fmaf(q.y, key[i + 1], fmaf(q.x, key[i], sums[h]))));
-                }
-            }
+        for (int r = 0; r < 2; ++r) {
+            widen<8>(keys.piece(lane / 8 + 4 * r, start / 8 + lane % 8), key[r]);
         }
 #pragma unroll
+        for (int n = 0; n < 2 * kHeads; ++n) {
+            const int h = n / 2, i = n % 2 * 4;
+            const float4 q =
+                *reinterpret_cast<const float4 *>(&shared.queries[h][query_place(start + i) + lane % 8 * 4]);
+#pragma unroll
+            for (int r = 0; r < 2; ++r) {
+                const float * k = key[r] + i;
+                sums[r][h] = fmaf(q.w, k[3], fmaf(q.z, k[2], fmaf(q.y, k[1], fmaf(q.x, k[0], sums[r][h]))));
+            }
+        }
+    }
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+        const int row = lane / 8 + 4 * r;
+        const float mask = __shfl_sync(kAllLanes, column.mask(), row);
+#pragma unroll
         for (int h = 0; h < kHeads; ++h) {
-            const float score = lane_sum<8>(sums[h]) + mask;
+            const float score = lane_sum<8>(sums[r][h]) + mask;
             if (lane % 8 == 0) {
                 shared.scores[h][first_place + 4 * row] = mask == -INFINITY ? mask : score;
             }
@@ -100,7 +111,7 @@ __global__ void __launch_bounds__(32 * kWarps, 2) attend_vectors(const __grid_co
     const int warp = warp_index(), lane = threadIdx.x % 32, quarter = warp / 4, tiles = args.cells / kTileCells;
     const int own_head = warp % 4; // whose softmax this warp keeps, for its quarter
     const HeadGroup group(args);
-    const Parts<kHeadSize, true> parts(args, group, shared.inbox);
+    Parts<kHeadSize, true>::open(args, group, shared.inbox);
     pdl_begin(args.unfinished.constant);
 
     const int first_place = 32 * quarter + warp % 4;
@@ -112,9 +123,12 @@ __global__ void __launch_bounds__(32 * kWarps, 2) attend_vectors(const __grid_co
         values(args, 1, group.kv_head, shared.warps[warp].cells[1], shared.fresh);
     const bool sinks = args.sinks && blockIdx.x == 0 && quarter == 0 && own_head < group.count;
     const float sink = sinks ? __ldcg(args.sinks + group.first + own_head) : 0.0f;
+    HeadTaker<kHeadSize> heads(args, group);
     keys.request(column);
     values.request(column);
-    take_heads(args, group, shared.fresh, [&](int head, int place, float x) { shared.queries[head][place] = x * args.scale; });
+    const Parts<kHeadSize, true> parts(args, group, shared.inbox, threadIdx.x / kHeadSize % kHeads);
+    heads.take(shared.fresh,
+               [&](int head, int place, float x) { shared.queries[head][query_place(place)] = x * args.scale; });
 
     float sums[kHeads][kHeadSize / 32] = {}, top = kNoScore, total = 0.0f;
 #pragma unroll 1
@@ -131,7 +145,7 @@ __global__ void __launch_bounds__(32 * kWarps, 2) attend_vectors(const __grid_co
         __syncthreads();
         if (own_head < kHeads) {
             const float score = shared.scores[own_head][32 * quarter + lane];
-            const float new_top = fmaxf(top, lane_max(score + kHeadroom));
+            const float new_top = fmaxf(top, warp_max(score + kHeadroom));
             const float kept = __expf(top - new_top), weight = __expf(score - new_top);
             top = new_top;
             total = fmaf(kept, total, weight);
@@ -187,17 +201,15 @@ __global__ void __launch_bounds__(32 * kWarps, 2) attend_vectors(const __grid_co
         }
     }
     __syncthreads();
-    parts.open();
     if (const int head = threadIdx.x / kHeadSize, place = threadIdx.x % kHeadSize; head < group.count) {
         float sum = 0.0f;
 #pragma unroll
         for (int w = 0; w < kWarps; ++w) {
             sum += shared.warps[w].sums[head][place];
         }
-        float * part = parts.of(head);
-        part[place] = sum;
-        if (place == 0) {
-            *reinterpret_cast<float2 *>(part + kHeadSize) = {block_top(head), tree_sum<kQuarters>(shared.totals[head])};
+        parts.send(place, sum);
+        if (place < 2) {
+            parts.send(kHeadSize + place, place ? tree_sum<kQuarters>(shared.totals[head]) : block_top(head));
         }
     }
     parts.close();

@@ -23,6 +23,15 @@ __device__ __forceinline__ bool elected() {
     return chosen;
 }
 
+// Keeps the compiler from putting off the work that makes a value, such as until after a PDL wait.
+__device__ __forceinline__ void keep_here(float & value) {
+    asm volatile("" : "+f"(value));
+}
+
+__device__ __forceinline__ void keep_here(uint32_t & value) {
+    asm volatile("" : "+r"(value));
+}
+
 // Lets the next kernel start and fetch its weights.
 __device__ __forceinline__ void pdl_release() {
 #if __CUDA_ARCH__ >= 900

@@ -10,7 +10,7 @@
 #include <cfloat>
 
 #include "core/launch.cuh"
-#include "kernels/attention.h"
+#include "kernels/mask_tiles.cuh"
 #include "kernels/sm90.cuh"
 #include "kernels/stock_math.cuh"
 
@@ -30,35 +30,20 @@ __device__ __forceinline__ uint16_t * list_of(const AttentionArgs & args, int ru
 }
 
 __global__ void __launch_bounds__(kListThreads) list_tiles(const __grid_constant__ AttentionArgs args) {
-    __shared__ uint8_t seen[AttentionArgs::kMostTiles]; // bit 0: not all zero; bit 1: not all minus infinity
-    pdl_wait();
-    const int first = blockIdx.x * args.run_queries(), queries = min(args.run_queries(), args.queries - first);
-    const uint16_t * mask = args.mask + blockIdx.y * args.mask_stride + first * args.mask_query_stride;
+    __shared__ uint8_t seen[AttentionArgs::kMostTiles];
     const int lane = threadIdx.x % 32;
-    for (int tile = warp_index(); tile < args.tiles(); tile += kListThreads / 32) {
-        uint32_t biased = 0, visible = 0;
-#pragma unroll 4
-        for (int query = lane / 8; query < queries; query += 4) {
-            const uint4 bits =
-                reinterpret_cast<const uint4 *>(mask + query * args.mask_query_stride + tile * kTileCells)[lane % 8];
-            constexpr uint32_t kHidden = 0xfc00fc00;
-            biased |= bits.x | bits.y | bits.z | bits.w;
-            visible |= (bits.x ^ kHidden) | (bits.y ^ kHidden) | (bits.z ^ kHidden) | (bits.w ^ kHidden);
-        }
-        const uint32_t state = __reduce_or_sync(kAllLanes, (biased != 0) | (visible != 0) << 1);
-        if (lane == 0) {
-            seen[tile] = state;
-        }
-    }
+    pdl_begin(args.mask_is_input);
+    classify_tiles(args, blockIdx.y, blockIdx.x * args.run_queries(), args.run_queries(), seen);
+    pdl_wait();
     __syncthreads();
     if (warp_index() == 0) {
         uint16_t * list = list_of(args, blockIdx.x, blockIdx.y);
         int length = 0;
         for (int start = 0; start < args.tiles(); start += 32) {
             const int tile = start + lane, state = tile < args.tiles() ? seen[tile] : 0;
-            const uint32_t kept = __ballot_sync(kAllLanes, state & 2);
-            if (state & 2) {
-                list[1 + length + __popc(kept & ((1u << lane) - 1))] = 2 * tile + (state & 1);
+            const uint32_t kept = __ballot_sync(kAllLanes, state & kTileIsVisible);
+            if (state & kTileIsVisible) {
+                list[1 + length + __popc(kept & ((1u << lane) - 1))] = 2 * tile + (state & kTileIsBiased);
             }
             length += __popc(kept);
         }

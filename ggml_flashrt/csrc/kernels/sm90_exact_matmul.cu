@@ -21,8 +21,8 @@ struct MmqMath {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
             const uint32_t * first = words + 1 + 4 * half + t / 2;
-            halves[half] =
-                decode_word(permute(first[0], first[2], t % 2 ? 0x7362 : 0x5140), scales[2 * half], scales[2 * half + 1]);
+            halves[half] = decode_word(permute(first[0], first[2], t % 2 ? 0x7362 : 0x5140), scales[2 * half],
+                                       scales[2 * half + 1]);
         }
     }
 

@@ -123,10 +123,11 @@ void matmul(const Queue & queue, const batched::MatmulArgs & args) {
         const Product & product = args.products[i];
         const Matrix & second = product.up.data ? product.up : product.matrix;
         for (int side = 0; side <= bool(product.up.data); ++side) {
-            plan.weights[i][side] =
-                Boxes(product.fp8_copies[side], copy_bytes(product.matrix) / kRowBytes, kRowBytes, kPanelSide, kRowBytes, true);
+            plan.weights[i][side] = Boxes(product.fp8_copies[side], copy_bytes(product.matrix) / kRowBytes, kRowBytes,
+                                          kPanelSide, kRowBytes, true);
         }
-        plan.inputs[i] = Boxes(product.in, args.tokens, product.matrix.width, plan.tiling.dense_columns, kRowBytes, true);
+        plan.inputs[i] =
+            Boxes(product.in, args.tokens, product.matrix.width, plan.tiling.dense_columns, kRowBytes, true);
         plan.alphas[i] = {product.matrix.fp8->alpha, second.fp8->alpha};
     }
     launch(queue, fp8_tiles, plan.tiling.blocks, kTileThreads, sizeof(Shared), plan);

@@ -135,7 +135,8 @@ __device__ __forceinline__ void gather_inputs(const Tiling & tiling, const Tile 
             if (first_column + kStep * i < tile.columns) {
 #pragma unroll
                 for (int block = 0; block < kTogether; ++block) {
-                    copy_async(to + (block * kColumns + kStep * i) * kRowBytes, values + size_t(starts[i]) * 8 + block * 8);
+                    copy_async(to + (block * kColumns + kStep * i) * kRowBytes,
+                               values + size_t(starts[i]) * 8 + block * 8);
                 }
                 if (kScaled && piece < kTogether) {
                     copy_pair_async(reinterpret_cast<float2 *>(ring.slot() + kSlotValueBytes) + piece * kColumns +
@@ -236,7 +237,8 @@ void launch_nvfp4_tiles(const Queue & queue, const batched::MatmulArgs & args) {
         for (int side = 0; side < 2; ++side) {
             if (const Matrix & matrix = side ? product.up : product.matrix; matrix.data) {
                 const size_t rows = size_t(matrix.rows) * (product.pairs_per_row ? args.groups.experts : 1);
-                plan.weights[i][side] = Boxes(matrix.data, rows / 4, 4 * matrix.row_bytes(), kBoxRows, box_width(matrix), false);
+                plan.weights[i][side] =
+                    Boxes(matrix.data, rows / 4, 4 * matrix.row_bytes(), kBoxRows, box_width(matrix), false);
             }
         }
         if (product.matrix.data && !product.pairs_per_row) {
@@ -244,7 +246,8 @@ void launch_nvfp4_tiles(const Queue & queue, const batched::MatmulArgs & args) {
                                    plan.tiling.dense_columns, kRowBytes, true);
         }
     }
-    launch(queue, nvfp4_tiles<Math>, plan.tiling.blocks, kTileThreads, sizeof(typename Feed<Math::kScaled>::Shared), plan);
+    launch(queue, nvfp4_tiles<Math>, plan.tiling.blocks, kTileThreads, sizeof(typename Feed<Math::kScaled>::Shared),
+           plan);
 }
 
 } // namespace flashrt::sm90

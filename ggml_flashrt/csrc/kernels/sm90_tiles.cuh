@@ -54,9 +54,7 @@ struct Tiling : batched::MatmulArgs {
 
     // Narrow tiles fill more SMs, but a tile costs as much as `fixed_cost` more columns.
     Tiling(const batched::MatmulArgs & args, int sm_count, int fixed_cost) : MatmulArgs(args) {
-        const auto cost = [&](int columns) {
-            return ceil_div(most_tiles(columns), sm_count) * (columns + fixed_cost);
-        };
+        const auto cost = [&](int columns) { return ceil_div(most_tiles(columns), sm_count) * (columns + fixed_cost); };
         for (int columns = kWideGroup; !groups.pairs && columns > 0; columns -= kColumnStep) {
             dense_columns = cost(columns) < cost(dense_columns) ? columns : dense_columns;
         }
@@ -77,14 +75,14 @@ struct Tiling : batched::MatmulArgs {
 
     // The columns that a tile's MMAs span.
     __device__ __forceinline__ int span(const Tile & tile) const {
-        return products[tile.product].pairs_per_row ? int(round_up(tile.columns, kColumnStep))
-                                                    : dense_columns;
+        return products[tile.product].pairs_per_row ? int(round_up(tile.columns, kColumnStep)) : dense_columns;
     }
 
     // The token or pair in a tile's column.
     __device__ __forceinline__ int owner(const Tile & tile, int column) const {
         const int place = tile.first_column + min(column, tile.columns - 1);
-        return products[tile.product].pairs_per_row ? groups.members[size_t(tile.expert) * groups.pairs + place] : place;
+        return products[tile.product].pairs_per_row ? groups.members[size_t(tile.expert) * groups.pairs + place]
+                                                    : place;
     }
 
 private:
@@ -101,8 +99,8 @@ private:
         for (int16_t which = 0; which < 3; ++which) {
             const Product & product = products[which];
             const int rows = row_tiles(product);
-            const int columns =
-                product.pairs_per_row && rows ? __ldcg(groups.counts + groups.experts) : ceil_div(tokens, dense_columns);
+            const int columns = product.pairs_per_row && rows ? __ldcg(groups.counts + groups.experts)
+                                                              : ceil_div(tokens, dense_columns);
             if (index >= rows * columns) {
                 index -= rows * columns;
             } else if (product.pairs_per_row) {
@@ -247,7 +245,8 @@ public:
                     residuals[i - first] = *reinterpret_cast<const float4 *>(at(merge.residual, owner));
                 });
                 visit(first, kTogether, [&](int i, int owner) {
-                    *reinterpret_cast<float4 *>(at(merge.out, owner)) = apply(affine, finished(i)) + residuals[i - first];
+                    *reinterpret_cast<float4 *>(at(merge.out, owner)) =
+                        apply(affine, finished(i)) + residuals[i - first];
                 });
             }
         } else {

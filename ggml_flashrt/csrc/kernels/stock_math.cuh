@@ -26,6 +26,12 @@ __device__ __forceinline__ float lane_max(float x) {
     return x;
 }
 
+// The same over the warp, in one step. Negative floats sort as integers once their other bits are flipped.
+__device__ __forceinline__ float warp_max(float x) {
+    const auto flip = [](int bits) { return bits ^ (bits >> 31 & 0x7fffffff); };
+    return __int_as_float(flip(__reduce_max_sync(kAllLanes, flip(__float_as_int(x)))));
+}
+
 // What lane_sum gives for `kCount` values and zeros in the other lanes, without a shuffle.
 template <int kCount, int kStride = 1>
 __device__ __forceinline__ float tree_sum(const float * values) {

@@ -30,9 +30,11 @@ public:
     }
 
     // Arrives, and holds the phase open until the copy engine has reported this many more bytes. Needs Hopper.
-    __device__ void arrive_expecting(uint32_t bytes) {
+    __device__ void arrive_expecting([[maybe_unused]] uint32_t bytes) {
+#if __CUDA_ARCH__ >= 900
         asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
                      : "memory");
+#endif
     }
 
     // Returns once the phase of this parity is over. On a new barrier, that holds for parity 1.

@@ -133,18 +133,20 @@ PROBE_API const char * frt_graph_match(frt_graph * graph, int compute_capability
             continue;
         }
         Site site{cgraph, index, {compute_capability, sm_count, shared_bytes, compute_capability == 90}};
-        site.stock_splitting = [](Tensor, const AttentionArgs &) { return Splitting{Splitting::vector, 1}; };
-        site.fp8_of = [&](Tensor weight) { return fp8_products.count(weight->name) ? &fp8_products.at(weight->name) : nullptr; };
-        const auto match = matcher.find(site,
-                         [&](const Window & window, const char * reason) {
-                             declines.push_back({{"window", window.name}, {"node", index}, {"reason", reason}});
-                         });
+        site.stock_splitting = [](Tensor, const AttentionArgs & args) { return Splitting{args.queries == 1 ? Splitting::vector : Splitting::mma_rows, 1, 8}; };
+        site.fp8_of = [&](Tensor weight) {
+            return fp8_products.count(weight->name) ? &fp8_products.at(weight->name) : nullptr;
+        };
+        const auto match = matcher.find(site, [&](const Window & window, const char * reason) {
+            declines.push_back({{"window", window.name}, {"node", index}, {"reason", reason}});
+        });
         if (match) {
             covered = match->last;
             for (size_t row = match->window; row <= match->window + match->staged; ++row) {
                 matches.push_back({{"window", window_table()[row].name},
                                    {"first", index},
                                    {"last", covered},
+                                   {"joins_attention", matcher.find_sequel(site, *match).has_value()},
                                    {"plan", std::visit([](const auto & plan) { return json(plan); }, match->plan)}});
             }
         }

@@ -37,7 +37,7 @@ Audit::Audit(const flashrt_host & host)
 bool Audit::run(const Launch & launch, const Match & match, Tensor first) {
     const auto * attention = std::get_if<AttentionArgs>(&match.plan);
     const bool against_stock = attention && attention->queries == 1 && checks_attention() &&
- window_table()[match.window].level != Level::exact &&
+                               window_table()[match.window].level != Level::exact &&
                                ++attention_calls_ % attention_period_ == 0 && can_read(launch.queue);
     // Stock goes first, since our output may overwrite the queries.
     const std::vector<float> stock = against_stock
@@ -56,8 +56,7 @@ bool Audit::run(const Launch & launch, const Match & match, Tensor first) {
 
 bool Audit::wants_reference(const Match & match) const {
     return reference_ && window_table()[match.window].level == Level::reordered &&
-           token_count(match.plan) >= kLeastTokens &&
-           checked_calls_[match.window + match.staged] < kCheckedCalls;
+           token_count(match.plan) >= kLeastTokens && checked_calls_[match.window + match.staged] < kCheckedCalls;
 }
 
 bool Audit::can_read(const Queue & queue) {

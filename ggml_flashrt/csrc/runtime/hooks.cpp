@@ -76,7 +76,9 @@ int flashrt_run(flashrt_context * context, const ggml_cgraph * graph, int first)
     Site site{graph, first, context->device};
     site.fp8_of = [&](Tensor weight) { return context->fp8_products.find(launch.queue, weight); };
     site.forks = [&](Tensor node) { return host.forks(host.backend, node); };
-    site.stock_splitting = [&](Tensor node, const AttentionArgs & args) { return context->stock_splitting.of(node, args); };
+    site.stock_splitting = [&](Tensor node, const AttentionArgs & args) {
+        return context->stock_splitting.of(node, args);
+    };
     const auto match = context->matcher.find(site, [&](const Window & window, const char * reason) {
         if (context->switches.debug) {
             context->say_once(std::string("frt-decline ") + window.name + " at " + graph->nodes[first]->name + ": " +

@@ -6,6 +6,8 @@
 
 namespace flashrt {
 
+constexpr size_t kMostKnown = 4096;
+
 static Splitting read_launch(const cudaKernelNodeParams & launch, const AttentionArgs & args) {
     const char * name;
     check(cudaFuncGetName(&name, launch.func), "asking for a kernel's name");
@@ -15,18 +17,32 @@ static Splitting read_launch(const cudaKernelNodeParams & launch, const Attentio
     if (std::strstr(name, "flash_attn_ext_vec")) {
         return {Splitting::vector, int(launch.gridDim.y)};
     }
-    // With grouped heads, it holds a tile of K and one of V at once, and a little more.
-    const bool whole_tiles = launch.sharedMemBytes / (Splitting::kTileCells * args.head_size * sizeof(uint16_t)) == 2;
-    if (std::strstr(name, "flash_attn_ext_f16") && args.heads > args.kv_heads && whole_tiles &&
-        launch.gridDim.x % args.head_groups() == 0) {
-        return {Splitting::mma_f16, int(launch.gridDim.x / args.head_groups())};
+    // The MMA kernel's template arguments start with two head sizes, then the queries and the heads in a tile.
+    int queries, heads;
+    const char * mma = std::strstr(name, "flash_attn_ext_f16");
+    if (!mma || std::sscanf(mma, "flash_attn_ext_f16ILi%*dELi%*dELi%dELi%dE", &queries, &heads) != 2 || heads < 2) {
+        return {};
+    }
+    // It holds a tile of K and one of V at once, and a little more.
+    const auto has_tiles_of = [&](int cells) {
+        return launch.sharedMemBytes / (cells * args.head_size * sizeof(uint16_t)) == 2;
+    };
+    const int blocks = launch.gridDim.x;
+    if (args.queries == 1 && has_tiles_of(Splitting::kTileCells) && blocks % args.head_groups() == 0) {
+        return {Splitting::mma_f16, blocks / args.head_groups()};
+    }
+    if (queries * heads == Splitting::kTileRows && has_tiles_of(AttentionArgs::kTileCells)) {
+        return {Splitting::mma_rows, blocks, heads};
     }
     return {};
 }
 
 Splitting StockSplitting::of(Tensor node, const AttentionArgs & args) {
+    if (known_.size() > kMostKnown) {
+        known_.clear();
+    }
     const auto [entry, is_new] =
-        known_.try_emplace({args.head_size, args.heads, args.kv_heads, args.cells, args.rows != nullptr});
+        known_.try_emplace({args.head_size, args.heads, args.kv_heads, args.cells, args.queries, args.sequences, args.rows != nullptr});
     if (is_new) {
         ggml_tensor twin = *node;
         const cudaGraph_t graph = host_.record_attention(host_.backend, &twin);

@@ -1,4 +1,4 @@
-// How stock splits a lone query's cells. That follows from the occupancy of its compiled kernels, so it is read off
+// How stock splits attention's cells. That follows from the occupancy of its compiled kernels, so it is read off
 // their launches.
 #pragma once
 
@@ -20,7 +20,7 @@ public:
 
 private:
     flashrt_host host_;
-    std::map<std::array<int, 5>, Splitting> known_;
+    std::map<std::array<int, 7>, Splitting> known_;
 };
 
 } // namespace flashrt

@@ -52,17 +52,20 @@ const std::vector<Window> & window_table() {
 
         {"x_moeffn",    exact,     1, 129, any, match_moeffn,    "sorting, routed experts, amax rescale, weighted sum"},
         {"x_qkrope",    exact,     1, 129, any, match_heads,     "Q/K norm and RoPE of one projection"},
+        {"x_attn",      exact,     1, 129, any, match_attention, "prefill attention over the tiles that the mask shows"},
     };
     // clang-format on
     return table;
 }
 
-Matcher::Matcher(const Switches & switches) : most_attention_sequences_(switches.most_attention_sequences), least_fp8_tokens_(switches.least_fp8_tokens) {
+Matcher::Matcher(const Switches & switches)
+    : most_attention_sequences_(switches.most_attention_sequences), least_fp8_tokens_(switches.least_fp8_tokens) {
     for (const Window & window : window_table()) {
         std::string name = window.name;
         std::transform(name.begin(), name.end(), name.begin(), ::toupper);
         const bool allowed = window.level == Level::exact ||
-                             (!switches.no_batched && (window.level == Level::reordered || switch_on(window.is_fp8() ? "FRT_FP8" : "FRT_" + name)));
+                             (!switches.no_batched && (window.level == Level::reordered ||
+                                                       switch_on(window.is_fp8() ? "FRT_FP8" : "FRT_" + name)));
         enabled_.push_back(allowed && !switches.disable && !switch_on("GGML_FLASHRT_NO_" + name));
         fp8_ |= window.is_fp8() && window.match && enabled_.back();
     }
@@ -104,10 +107,12 @@ std::optional<Match> Matcher::find(Site site, const Declined & declined) const {
 std::optional<Sequel> Matcher::find_sequel(Site site, const Match & match) const {
     const auto * normed = std::get_if<NormedPlan>(&match.plan);
     site.first = match.last + 1;
-    Tensor node = normed && normed->tokens == 1 && normed->has_heads ? Walk(site).peek(GGML_OP_FLASH_ATTN_EXT) : nullptr;
+    Tensor node =
+        normed && normed->tokens == 1 && normed->has_heads ? Walk(site).peek(GGML_OP_FLASH_ATTN_EXT) : nullptr;
     const auto next = node ? find(site, [](const Window &, const char *) {}) : std::nullopt;
-    const auto joined =
-        next && token_count(next->plan) == 1 ? join_heads(*normed, std::get<AttentionArgs>(next->plan), node) : std::nullopt;
+    const auto joined = next && token_count(next->plan) == 1
+                            ? join_heads(*normed, std::get<AttentionArgs>(next->plan), node)
+                            : std::nullopt;
     return joined ? std::optional<Sequel>({*next, *joined}) : std::nullopt;
 }
 

@@ -30,8 +30,9 @@ std::optional<JoinedHeads> join_heads(const NormedPlan & normed, const Attention
         }
         HeadOps & ops = heads.ops[role] = lanes[lane];
         const auto row = role ? first_row(ops, role == 1 ? attention.k : attention.v, size) : std::nullopt;
-        const bool read_whole = role ? row.has_value()
-                                     : !ops.cache_rows && ops.out == attention.q && attention.q_head_stride == size_t(size);
+        const bool read_whole =
+            role ? row.has_value()
+                 : !ops.cache_rows && ops.out == attention.q && attention.q_head_stride == size_t(size);
         if (!read_whole || normed.matrices[lane].rows != (role ? attention.kv_heads : attention.heads) * size ||
             (ops.head_size != size && (ops.norm.weight || ops.rope.positions)) || overwritten(ops.rope.positions) ||
             overwritten(ops.cache_rows)) {

@@ -33,7 +33,8 @@ Routing take_routing(Carver & carver, const GivenIds & given, int tokens) {
 static void take_copies(Carver & carver, Product & product) {
     for (int side = 0; side < 2; ++side) {
         if (const Matrix & matrix = side ? product.up : product.matrix; matrix.fp8) {
-            product.fp8_copies[side] = matrix.fp8->copy ? matrix.fp8->copy : carver.take<uint8_t>(fp8::copy_bytes(matrix));
+            product.fp8_copies[side] =
+                matrix.fp8->copy ? matrix.fp8->copy : carver.take<uint8_t>(fp8::copy_bytes(matrix));
         }
     }
 }
@@ -167,6 +168,10 @@ bool run(const Launch & launch, const FfnPlan & plan) {
 }
 
 bool run(const Launch & launch, const AttentionArgs & plan) {
+    if (plan.splitting.form == Splitting::mma_rows) {
+        attend_exactly(launch.queue, plan);
+        return true;
+    }
     AttentionArgs args = plan;
     if (!launch.allocate([&](Carver & carver) {
             if (args.queries == 1) {

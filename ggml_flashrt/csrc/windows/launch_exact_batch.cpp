@@ -20,7 +20,8 @@ bool run(const Launch & launch, const ExactExpertsPlan & plan) {
             routing = batched::take_routing(carver, plan.given, tokens);
             in = take_rows(carver, plan.x, tokens, up.matrix.width);
             // The GLU's output is quantized before the down projection writes, so the two share their room.
-            up.merge.out = down.merge.out = carver.take<float>(size_t(pairs) * std::max(up.matrix.rows, down.matrix.rows));
+            up.merge.out = down.merge.out =
+                carver.take<float>(size_t(pairs) * std::max(up.matrix.rows, down.matrix.rows));
             hidden = take_rows(carver, up.merge.out, pairs, down.matrix.width);
             hidden.factors = plan.rescale.on ? carver.take<float>(pairs) : nullptr;
         })) {
@@ -39,8 +40,8 @@ bool run(const Launch & launch, const ExactExpertsPlan & plan) {
     batched::stage(queue, {nullptr, 0, tokens, {}, nullptr, nullptr, routing});
     multiply(up, in);
     multiply(down, hidden);
-    batched::combine(queue, {down.merge.out, routing.weights, nullptr, down.matrix.rows, tokens, slots, plan.merge,
-                             hidden.factors});
+    batched::combine(
+        queue, {down.merge.out, routing.weights, nullptr, down.matrix.rows, tokens, slots, plan.merge, hidden.factors});
     return true;
 }
 

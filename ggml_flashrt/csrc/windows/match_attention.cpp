@@ -1,4 +1,4 @@
-// attn, attndec, b_attn and p_attn: FLASH_ATTN_EXT with one query for each sequence, or with many queries.
+// attn, attndec, b_attn, p_attn and x_attn: FLASH_ATTN_EXT with one query for each sequence, or with many queries.
 #include "ggml-impl.h"
 #include "kernels/batched.h"
 #include "windows/matchers.h"
@@ -12,16 +12,26 @@ static bool has_aligned_rows(Tensor t, ggml_type type) {
            (t->nb[1] | t->nb[2] | t->nb[3]) % 16 == 0;
 }
 
+static bool split_like_stock(const Walk & walk, Tensor node, AttentionArgs & args) {
+    args.splitting = walk.site().stock_splitting(node, args);
+    return args.splitting.form || walk.decline("stock splits this attention in a way that no kernel of ours does");
+}
+
 static bool split_lone_query(const Walk & walk, Tensor node, AttentionArgs & args) {
-    const Site & site = walk.site();
-    const int to_fill_gpu = std::max(2 * site.device.sm_count / args.head_groups(), 1);
-    args.splitting = site.exact ? site.stock_splitting(node, args)
-                                : Splitting{Splitting::mma_f32, std::min(to_fill_gpu, args.cells / Splitting::kTileCells)};
-    if (site.device.shared_bytes < Splitting::kSharedBytes) {
-        return walk.decline("a tile of the cache does not fit in shared memory");
+    const int to_fill_gpu = std::max(2 * walk.site().device.sm_count / args.head_groups(), 1);
+    args.splitting = {Splitting::mma_f32, std::min(to_fill_gpu, args.cells / Splitting::kTileCells)};
+    return (!walk.site().exact || split_like_stock(walk, node, args)) &&
+           (args.splitting.count <= Splitting::kMostSplits || walk.decline("there are too many splits"));
+}
+
+// Stock spreads a long cache evenly over the SMs, and this kernel does so only with its tiles of rows.
+static bool split_exact_prefill(const Walk & walk, Tensor node, AttentionArgs & args) {
+    if (args.tiles() > AttentionArgs::kMostTiles || !split_like_stock(walk, node, args)) {
+        return false;
     }
-    return (args.splitting.form && args.splitting.count <= Splitting::kMostSplits) ||
-           walk.decline("stock splits this attention in a way that no kernel of ours does");
+    const size_t blocks = size_t(args.row_groups()) * args.row_runs() * args.sequences;
+    const bool fills_waves = 5 * blocks >= 4 * round_up(blocks, 2 * walk.site().device.sm_count);
+    return fills_waves || args.cells <= 2048 || walk.decline("few queries read a long cache");
 }
 
 static bool suits_decode(const Walk & walk, const AttentionArgs & args) {
@@ -67,26 +77,33 @@ bool match_attention(Walk & walk, Plan & plan) {
     }
     const auto cache = [&](Tensor t) { return KvCache{data_of<char>(t), t->nb[1], t->nb[2], rows ? 0 : t->nb[3]}; };
     AttentionArgs args{head_size,
-                             int(q->ne[2]),
-                             int(k->ne[2]),
-                             sequences,
-                             cells,
-                             ggml_get_op_params_f32(node, 0),
-                             data_of(q),
-                             q->nb[2] / sizeof(float),
-                             q->nb[3] / sizeof(float),
-                             cache(k),
-                             cache(v),
-                             data_of<uint16_t>(mask),
-                             mask->nb[3] / sizeof(uint16_t),
-                             data_of<int32_t>(rows),
-                             data_of(sinks),
-                             data_of(node),
-                             int(q->ne[1]),
-                             q->nb[1] / sizeof(float),
-                             mask->nb[1] / sizeof(uint16_t)};
-    if (!(tokens == 1 ? split_lone_query(walk, node, args)
-                      : (args.queries == 1 ? suits_decode : suits_prefill)(walk, args))) {
+                       int(q->ne[2]),
+                       int(k->ne[2]),
+                       sequences,
+                       cells,
+                       ggml_get_op_params_f32(node, 0),
+                       data_of(q),
+                       q->nb[2] / sizeof(float),
+                       q->nb[3] / sizeof(float),
+                       cache(k),
+                       cache(v),
+                       data_of<uint16_t>(mask),
+                       mask->nb[3] / sizeof(uint16_t),
+                       data_of<int32_t>(rows),
+                       data_of(sinks),
+                       data_of(node),
+                       int(q->ne[1]),
+                       q->nb[1] / sizeof(float),
+                       mask->nb[1] / sizeof(uint16_t)};
+    args.mask_is_input = mask->op == GGML_OP_NONE;
+    if (tokens == 1 || walk.site().exact) {
+        if (walk.site().device.shared_bytes < Splitting::kSharedBytes) {
+            return walk.decline("a tile of the cache does not fit in shared memory");
+        }
+        if (!(tokens == 1 ? split_lone_query : split_exact_prefill)(walk, node, args)) {
+            return false;
+        }
+    } else if (!(args.queries == 1 ? suits_decode : suits_prefill)(walk, args)) {
         return false;
     }
     plan = args;

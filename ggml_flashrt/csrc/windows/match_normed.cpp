@@ -95,9 +95,10 @@ bool take_head_norm(Walk & walk, Lane & lane, int tokens) {
         Walk stored = ahead;
         Lane with_store = next;
         const bool adjacent = ahead.last() == normed + 1;
-        next.ops.fused = walk.site().exact && adjacent && (ahead.stock_fuses(walk.next(), {next.out}) ||
-                                      (take_store(stored, with_store, tokens) && stored.last() == normed + 3 &&
-                                       stored.stock_fuses(walk.next(), {with_store.out})));
+        next.ops.fused = walk.site().exact && adjacent &&
+                         (ahead.stock_fuses(walk.next(), {next.out}) ||
+                          (take_store(stored, with_store, tokens) && stored.last() == normed + 3 &&
+                           stored.stock_fuses(walk.next(), {with_store.out})));
     }
     lane = next;
     walk = ahead;
@@ -134,7 +135,8 @@ bool match_normed(Walk & walk, Plan & plan, bool is_head) {
         const auto part =
             lanes.size() < (is_head ? 1 : 3) ? take_lone_projection(walk, GGML_OP_MUL_MAT, norm->out) : std::nullopt;
         if (part) {
-            if (part->tokens != normed.tokens || (!lanes.empty() && !round_input_alike(part->matrix, normed.matrices[0]))) {
+            if (part->tokens != normed.tokens ||
+                (!lanes.empty() && !round_input_alike(part->matrix, normed.matrices[0]))) {
                 return false;
             }
             normed.matrices[lanes.size()] = part->matrix;

@@ -107,7 +107,8 @@ std::optional<ProjectionPart> take_projection(Walk & walk, ggml_op op, Tensor so
     Tensor product = ahead.take(op);
     const ggml_type type = product ? product->src[0]->type : GGML_TYPE_COUNT;
     const bool is_16_bit = type == GGML_TYPE_F16 || type == GGML_TYPE_BF16;
-    if (!(type == GGML_TYPE_NVFP4 || (is_16_bit && walk.site().fp8)) || (source && origin(product->src[1]) != origin(source))) {
+    if (!(type == GGML_TYPE_NVFP4 || (is_16_bit && walk.site().fp8)) ||
+        (source && origin(product->src[1]) != origin(source))) {
         return {};
     }
     Tensor weight = product->src[0], ids = product->src[2], out = product;
@@ -169,7 +170,8 @@ std::optional<GluPart> take_glu(Walk & walk, ggml_op op, Tensor source) {
     const auto gate = take_projection(ahead, op, source);
     const auto up = gate ? take_projection(ahead, op, gate->in) : std::nullopt;
     Tensor glu = up ? ahead.take(GGML_OP_GLU, gate->out) : nullptr;
-    if (!glu || glu->src[0] != gate->out || glu->src[1] != up->out || gate->ids != up->ids || !round_input_alike(gate->matrix, up->matrix)) {
+    if (!glu || glu->src[0] != gate->out || glu->src[1] != up->out || gate->ids != up->ids ||
+        !round_input_alike(gate->matrix, up->matrix)) {
         return {};
     }
     if (ggml_get_glu_op(glu) != GGML_GLU_OP_SWIGLU || ggml_get_op_params_i32(glu, 1)) {

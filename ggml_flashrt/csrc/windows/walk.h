@@ -27,7 +27,7 @@ struct Site {
     std::function<const Fp8Product *(Tensor)> fp8_of;
     bool fp8 = false;
     int least_fp8_tokens = 0;
-    const char * reason = nullptr;     // why the matcher declined, if the site looked like its own
+    const char * reason = nullptr; // why the matcher declined, if the site looked like its own
 };
 
 class Walk {

@@ -76,21 +76,29 @@ def rotate(rope, heads):
     return heads
 
 
+def finish_heads(ops, heads):
+    tokens = len(heads)
+    rows = rotate(ops["rope"], normalize(ops["norm"], heads)).reshape(tokens, -1)
+    if ops["cache_rows"]:
+        cells, strides = memory(ops["cache_rows"], tokens, dtype=np.int64), (ops["cache_row_bytes"], 2)
+        memory(ops["out"], cells.max() + 1, rows.shape[1], dtype=np.float16, strides=strides)[cells] = rows
+    else:
+        memory(ops["out"], *rows.shape)[...] = rows
+
+
+def run_heads(plan):
+    ops = plan["ops"][0]
+    finish_heads(ops, memory(plan["in"][0], plan["tokens"], plan["heads"][0], ops["head_size"]).astype(float))
+
+
 def run_normed(plan):
     tokens = plan["tokens"]
     x = normalize(plan["norm"], memory(plan["x"], tokens, plan["matrices"][0]["width"]).astype(float))
     if plan["normed"]:
         memory(plan["normed"], *x.shape)[...] = x
     for matrix, ops in zip(plan["matrices"], plan["heads"]["ops"], strict=True):
-        if not matrix["data"]:
-            continue
-        heads = project(matrix, x).reshape(tokens, -1, ops["head_size"])
-        rows = rotate(ops["rope"], normalize(ops["norm"], heads)).reshape(tokens, -1)
-        if ops["cache_rows"]:
-            cells, strides = memory(ops["cache_rows"], tokens, dtype=np.int64), (ops["cache_row_bytes"], 2)
-            memory(ops["out"], cells.max() + 1, matrix["rows"], dtype=np.float16, strides=strides)[cells] = rows
-        else:
-            memory(ops["out"], *rows.shape)[...] = rows
+        if matrix["data"]:
+            finish_heads(ops, project(matrix, x).reshape(tokens, -1, ops["head_size"]))
 
 
 def route(router, gating, x):
@@ -156,7 +164,7 @@ def run_attention(plan):
         out[...] = (powers / (powers.sum(axis=2, keepdims=True) + sinks) @ values).swapaxes(0, 1)
 
 
-RUNNERS = {"matrix": run_projection, "matrices": run_normed, "routed": run_ffn, "q": run_attention}
+RUNNERS = {"matrix": run_projection, "matrices": run_normed, "ops": run_heads, "routed": run_ffn, "q": run_attention}
 
 
 def run_with_windows(graph, backend, matching):

@@ -21,7 +21,7 @@ def form(window, tokens):
 def full_counts(preset, tokens, sequences=1, **changes):
     """How often each window matches when none declines, but for `changes`, which go by one-token names."""
     moe_layers = preset.layers - preset.dense_layers if preset.experts else 0
-    attends = tokens > 1 and (tokens == sequences) == (tokens <= LARGEST_BATCHED)
+    attends = (tokens == sequences) == (tokens <= LARGEST_BATCHED)
     counts = {
         "qkv": preset.layers,
         "qkrope": preset.layers,

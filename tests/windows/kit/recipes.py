@@ -99,7 +99,9 @@ def expert_projection(s):
     experts = s.pick(3, 8, 40)
     slots = s.pick(1, 2, 3, experts)
     x = s.rows(s.tokens, s.pick(1, slots), s.pick(64, 192))
-    s.output(_project_experts(s, x, s.pick(4, 52, 67), experts, _given_ids(s, experts, slots)))
+    rows = s.pick(4, 52, 67)
+    s.trips_cuda |= s.tokens == 1 and rows % 4 != 0  # it writes past one slot's rows into the next slot's
+    s.output(_project_experts(s, x, rows, experts, _given_ids(s, experts, slots)))
 
 
 def dense_ffn(s):
@@ -241,6 +243,7 @@ def attention(s):
     masks = (1 if s.odd("one mask for all sequences") and not unified else sequences, 1, queries, cells)
     mask = s.graph.input(np.where(s.random.random(masks) < s.pick(0.2, 0.9), -np.inf, 0).astype(np.float16))
     parameters = (s.pick(0.05, 0.125), 8.0 if s.odd("ALiBi") else 0.0, 1.0 if s.odd("a soft cap") else 0.0)
+    s.trips_cuda |= parameters[2] != 0 and size != 128
     if unified:
         rows = s.graph.input(np.argsort(s.floats(sequences, cells)).astype(np.int32))
         out = s.graph.op("flash_attn_ext_rows", q, k, v, mask, rows, *parameters)

@@ -25,6 +25,7 @@ class Sketch:
         self.tokens = self.pick(*TOKENS)
         self.oddities = []
         self.outputs = []
+        self.trips_cuda = False  # stock's CUDA backend claims to support the graph, but faults or overruns
         self._oddness = self.pick(0, 0.004, 0.012, 0.03)
         self._nodes = []
         self._read_later = []
@@ -77,6 +78,7 @@ class Sketch:
         if not self.odd("a strided operand"):
             return tensor
         before, after = self.pick((0, 4), (4, 0), (1, 3))
+        self.trips_cuda |= before == 1
         padded = self.graph.expand(self.graph.op("pad_ext", tensor, before, after, *[0] * 6))
         return self.graph.op("view_4d", padded, *tensor.ne, *padded.nb[1:], 4 * before)
 

@@ -30,7 +30,7 @@ def compute_seeds(recipe, seeds, build, cpu=False):
     results = []
     for seed in seeds:
         with sketched(build, recipe, seed, cpu) as sketch:
-            if sketch.graph.is_supported():
+            if sketch.graph.is_supported() and (cpu or not sketch.trips_cuda):
                 print(f"\n{TRIAL_MARK}{seed}", file=sys.stderr, flush=True)
                 sketch.graph.compute()
                 results.append(_read(sketch, seed))

@@ -6,9 +6,8 @@ from functools import partial
 
 import numpy as np
 import pytest
-from e4m3 import nearest
 from gguf import GGMLQuantizationType as Type
-from gguf.quants import dequantize, quantize
+from gguf.quants import dequantize
 
 from ggml_flashrt.calibration.emulation import SATURATED
 from ggml_flashrt.calibration.scales import scale_of
@@ -16,48 +15,10 @@ from ggml_flashrt.calibration.store import TENSOR_SAMPLE_BYTES, overlay_fields
 from ggml_flashrt.checks.process import call_in_process
 from ggml_flashrt.checks.rig import Rig
 from ggml_flashrt.checks.stats import STATS_ON, fire_counts
-from ggml_flashrt.host.ggml import new_graph
 from ggml_flashrt.host.probe import Probe
-from ggml_flashrt.models.encoder import encode_blocks
+from kit.fp8 import INPUT_SCALES, compute, input_rows, nearest, stored_weights
 
 pytestmark = pytest.mark.gpu
-
-WIDTH, HIDDEN = 576, 448  # neither fills its last panel
-SHAPES = {"lone": (196, WIDTH), "gate": (HIDDEN, WIDTH), "up": (HIDDEN, WIDTH), "down": (WIDTH, HIDDEN)}
-INPUT_SCALES = dict.fromkeys(SHAPES, scale_of(3)) | {"down": scale_of(4)}
-
-
-def stored_weights(kind):
-    random = np.random.default_rng(1)
-    values = {name: random.standard_normal(shape, np.float32) / shape[1] ** 0.5 for name, shape in SHAPES.items()}
-    if kind == Type.NVFP4:
-        return {name: encode_blocks(rows.ravel(), np.float32(1)).reshape(len(rows), -1) for name, rows in values.items()}
-    return {name: quantize(rows, kind).view(np.uint8) for name, rows in values.items()}
-
-
-def input_rows(tokens):
-    x = np.random.default_rng(2).standard_normal((tokens, WIDTH), np.float32)
-    x[0, :3] = np.inf, -1e30, np.nan
-    return x
-
-
-def compute(kind, token_counts, build):
-    """A lone product and an FFN, each time with weights in a new buffer."""
-    results = []
-    for tokens in token_counts:
-        with new_graph(build) as graph:
-            weights = {name: graph.weight(blocks, kind) for name, blocks in stored_weights(kind).items()}
-            for name, tensor in weights.items():
-                graph.call("set_name", tensor, name.encode())
-            x = graph.input(input_rows(tokens))
-            lone = graph.output(graph.op("mul_mat", weights["lone"], x))
-            hidden = graph.op("swiglu_split", *(graph.op("mul_mat", weights[name], x) for name in ("gate", "up")))
-            ffn = graph.output(graph.op("mul_mat", weights["down"], hidden))
-            graph.allocate()
-            for _ in range(3):  # direct, captured and replayed
-                graph.compute()
-            results.append((graph.read(lone), graph.read(ffn)))
-    return results
 
 
 @pytest.fixture

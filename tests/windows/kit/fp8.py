@@ -1,0 +1,60 @@
+"""E4M3 by its definition, and a small graph for the FP8 windows."""
+
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+from gguf.quants import quantize
+
+from ggml_flashrt.calibration.scales import scale_of
+from ggml_flashrt.host.ggml import new_graph
+from ggml_flashrt.models.encoder import encode_blocks
+
+# The value of each positive code. Code 127 is NaN.
+E4M3 = np.array([code / 512 if code < 8 else (1 + code % 8 / 8) * 2.0 ** (code // 8 - 7) for code in range(127)])
+TIES = (E4M3[:-1] + E4M3[1:]) / 2
+
+
+def nearest(values, scale):
+    """By search in the table. A tie goes to the even code."""
+    scaled = np.float32(values) * (np.float32(1) / np.float32(scale))
+    below, above = (np.searchsorted(TIES, np.abs(scaled), side) for side in ("left", "right"))
+    return np.copysign(E4M3[np.where(below % 2, above, below)], scaled).astype(np.float32)
+
+
+WIDTH, HIDDEN = 576, 448  # neither fills its last panel
+SHAPES = {"lone": (196, WIDTH), "gate": (HIDDEN, WIDTH), "up": (HIDDEN, WIDTH), "down": (WIDTH, HIDDEN)}
+INPUT_SCALES = dict.fromkeys(SHAPES, scale_of(3)) | {"down": scale_of(4)}
+
+
+def stored_weights(kind):
+    random = np.random.default_rng(1)
+    values = {name: random.standard_normal(shape, np.float32) / shape[1] ** 0.5 for name, shape in SHAPES.items()}
+    if kind == Type.NVFP4:
+        return {
+            name: encode_blocks(rows.ravel(), np.float32(1)).reshape(len(rows), -1) for name, rows in values.items()
+        }
+    return {name: quantize(rows, kind).view(np.uint8) for name, rows in values.items()}
+
+
+def input_rows(tokens):
+    x = np.random.default_rng(2).standard_normal((tokens, WIDTH), np.float32)
+    x[0, :3] = np.inf, -1e30, np.nan
+    return x
+
+
+def compute(kind, token_counts, build):
+    """A lone product and an FFN, each time with weights in a new buffer."""
+    results = []
+    for tokens in token_counts:
+        with new_graph(build) as graph:
+            weights = {name: graph.weight(blocks, kind) for name, blocks in stored_weights(kind).items()}
+            for name, tensor in weights.items():
+                graph.call("set_name", tensor, name.encode())
+            x = graph.input(input_rows(tokens))
+            lone = graph.output(graph.op("mul_mat", weights["lone"], x))
+            hidden = graph.op("swiglu_split", *(graph.op("mul_mat", weights[name], x) for name in ("gate", "up")))
+            ffn = graph.output(graph.op("dup", graph.op("mul_mat", weights["down"], hidden)))
+            graph.allocate()
+            for _ in range(3):  # direct, captured and replayed
+                graph.compute()
+            results.append((graph.read(lone), graph.read(ffn)))
+    return results
