@@ -19,6 +19,7 @@ from ggml_flashrt.host.probe import Probe
 from kit.fp8 import INPUT_SCALES, compute, input_rows, nearest, stored_weights
 
 pytestmark = pytest.mark.gpu
+COPIED = re.compile(r"copies of weights take (\S+) MiB")
 
 
 @pytest.fixture
@@ -63,21 +64,21 @@ def test_products_are_numpys_and_saturated_values_are_counted(calibrated, run_gr
     done = run_graphs(kind, token_counts)
     assert set(fire_counts(done.log)) == {"f_matmul", "f_denseffn"}
     counts = [int(count) for name, count in SATURATED.findall(done.log) if name == "lone"]
-    for tokens, (lone, ffn), count in zip(token_counts, done.result, counts, strict=True):
+    for tokens, (lone, ffn), count in zip(token_counts, done.result, counts[::-1], strict=True):
         x = input_rows(tokens)
         gate = product("gate", x)
         # The tensor cores sum FP8 products to about 14 bits, and that sends a few hidden values to their neighbours.
         assert worst_distance(product("lone", x), lone) < 1e-3
         assert worst_distance(product("down", gate / (1 + np.exp(-gate)) * product("up", x)), ffn) < 0.04
         assert count == 3 * np.count_nonzero(~(np.abs(x * (np.float32(1) / np.float32(INPUT_SCALES["lone"]))) <= 464))
-    assert re.findall(r"copies of weights take (\S+) MiB", done.log) == ["1.1"] * 3  # each went with its buffer
+    assert COPIED.findall(done.log) == ["2.2", "1.1", "0.0"]  # each goes with its buffer
 
 
 def test_with_no_cache_the_bits_are_the_same_and_no_copy_is_kept(calibrated, run_graphs):
     calibrated(Type.NVFP4)
-    kept, remade = (run_graphs(Type.NVFP4, [200], GGML_CUDA_FLASHRT_NO_CACHE=value) for value in "01")
+    kept, remade = (run_graphs(Type.NVFP4, [200, 200], GGML_CUDA_FLASHRT_NO_CACHE=value) for value in "01")
     assert all(map(np.array_equal, kept.result[0], remade.result[0]))
-    assert "copies of weights take 0.0 MiB" in remade.log
+    assert [COPIED.findall(done.log)[0] for done in (kept, remade)] == ["1.1", "0.0"]
 
 
 @pytest.mark.parametrize(("spoilt", "reason"), [(False, "it is for another model"), (True, "parse error")])

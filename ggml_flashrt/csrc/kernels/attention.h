@@ -19,7 +19,7 @@ struct Splitting {
     enum Form { none, vector, mma_f16, mma_f32, mma_rows };
 
     static constexpr int kTileCells = 128, kMmaHeads = 8, kMostSplits = 640;
-    static constexpr int kTileRows = 64; // of mma_rows: some queries times `group_heads`
+    static constexpr int kTileRows = 64;             // of mma_rows: some queries times `group_heads`
     static constexpr size_t kSharedBytes = 96 << 10; // at most, for a block
 
     Form form = none;

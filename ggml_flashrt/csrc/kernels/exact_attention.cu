@@ -104,8 +104,8 @@ __global__ void __launch_bounds__(kThreads, 2) attend_rows(const __grid_constant
         stored[row] = query < args.queries && head < ratio;
         queries[row] = min(query, args.queries - 1);
         heads[row] = kv_head * ratio + min(head, ratio - 1);
-        const float * from =
-            args.q + sequence * args.q_sequence_stride + heads[row] * args.q_head_stride + queries[row] * args.q_query_stride;
+        const float * from = args.q + sequence * args.q_sequence_stride + heads[row] * args.q_head_stride +
+                             queries[row] * args.q_query_stride;
 #pragma unroll
         for (int i = 0; i < kHeadSize / 8; ++i) {
             const float2 x = reinterpret_cast<const float2 *>(from)[4 * i + t];
@@ -162,9 +162,11 @@ __global__ void __launch_bounds__(kThreads, 2) attend_rows(const __grid_constant
             __syncthreads();
             request(next = next_visible(), stage ^ 1);
             const auto mask = [&](int row) {
-                const uint16_t * start = args.mask + sequence * args.mask_stride + queries[row] * args.mask_query_stride;
-                return shared.states[tile] & kTileIsBiased ? reinterpret_cast<const half2 *>(start + tile * kTileCells) + t
-                                                           : nullptr;
+                const uint16_t * start =
+                    args.mask + sequence * args.mask_stride + queries[row] * args.mask_query_stride;
+                return shared.states[tile] & kTileIsBiased
+                           ? reinterpret_cast<const half2 *>(start + tile * kTileCells) + t
+                           : nullptr;
             };
             piece.add(q, shared.keys[stage], shared.values[stage], {mask(0), mask(1)});
         }

@@ -210,8 +210,7 @@ __global__ void __launch_bounds__(32 * kWarps, 2) attend_mmas(const __grid_const
     values.request(column);
     const Parts<kHeadSize, false> parts(args, group, shared.inbox, warp % kHeads);
     heads.take(shared.fresh, [&](int head, int place, float x) {
-        const half high =
-            kPrecise ? __float2half(x * args.scale) : scaled_query(x, args.scale);
+        const half high = kPrecise ? __float2half(x * args.scale) : scaled_query(x, args.scale);
         shared.queries[0][head][place] = high;
         if constexpr (kPrecise) {
             shared.queries[1][head][place] = __float2half((x * args.scale - __half2float(high)) * kLowGain);

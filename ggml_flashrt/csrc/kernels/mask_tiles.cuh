@@ -25,7 +25,8 @@ __device__ __forceinline__ void classify_tiles(const AttentionArgs & args, int s
             biased |= bits.x | bits.y | bits.z | bits.w;
             visible |= (bits.x ^ kHidden) | (bits.y ^ kHidden) | (bits.z ^ kHidden) | (bits.w ^ kHidden);
         }
-        const uint32_t state = __reduce_or_sync(kAllLanes, (biased ? kTileIsBiased : 0) | (visible ? kTileIsVisible : 0));
+        const uint32_t state =
+            __reduce_or_sync(kAllLanes, (biased ? kTileIsBiased : 0) | (visible ? kTileIsVisible : 0));
         if (lane == 0) {
             states[tile] = state;
         }

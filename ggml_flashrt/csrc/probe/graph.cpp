@@ -133,7 +133,9 @@ PROBE_API const char * frt_graph_match(frt_graph * graph, int compute_capability
             continue;
         }
         Site site{cgraph, index, {compute_capability, sm_count, shared_bytes, compute_capability == 90}};
-        site.stock_splitting = [](Tensor, const AttentionArgs & args) { return Splitting{args.queries == 1 ? Splitting::vector : Splitting::mma_rows, 1, 8}; };
+        site.stock_splitting = [](Tensor, const AttentionArgs & args) {
+            return Splitting{args.queries == 1 ? Splitting::vector : Splitting::mma_rows, 1, 8};
+        };
         site.fp8_of = [&](Tensor weight) {
             return fp8_products.count(weight->name) ? &fp8_products.at(weight->name) : nullptr;
         };

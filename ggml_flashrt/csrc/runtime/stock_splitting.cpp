@@ -41,8 +41,8 @@ Splitting StockSplitting::of(Tensor node, const AttentionArgs & args) {
     if (known_.size() > kMostKnown) {
         known_.clear();
     }
-    const auto [entry, is_new] =
-        known_.try_emplace({args.head_size, args.heads, args.kv_heads, args.cells, args.queries, args.sequences, args.rows != nullptr});
+    const auto [entry, is_new] = known_.try_emplace(
+        {args.head_size, args.heads, args.kv_heads, args.cells, args.queries, args.sequences, args.rows != nullptr});
     if (is_new) {
         ggml_tensor twin = *node;
         const cudaGraph_t graph = host_.record_attention(host_.backend, &twin);

@@ -1,5 +1,7 @@
 """E4M3 by its definition, and a small graph for the FP8 windows."""
 
+from contextlib import ExitStack
+
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 from gguf.quants import quantize
@@ -42,10 +44,11 @@ def input_rows(tokens):
 
 
 def compute(kind, token_counts, build):
-    """A lone product and an FFN, each time with weights in a new buffer."""
+    """A lone product and an FFN, each time with weights in a new buffer. All are freed at the end, the last first."""
     results = []
-    for tokens in token_counts:
-        with new_graph(build) as graph:
+    with ExitStack() as graphs:
+        for tokens in token_counts:
+            graph = graphs.enter_context(new_graph(build))
             weights = {name: graph.weight(blocks, kind) for name, blocks in stored_weights(kind).items()}
             for name, tensor in weights.items():
                 graph.call("set_name", tensor, name.encode())
