@@ -1,1 +1,1 @@
-"""Static FP8 scales for the products of a model. No kernel reads them yet."""
+"""Static FP8 scales for the products of a model."""

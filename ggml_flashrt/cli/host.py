@@ -94,7 +94,7 @@ def serve(
     if fp8 or fp8_calibration:
         switches |= fp8_switches(request, builds, model, fp8_calibration)
     if defaults := default_flags(model, builds.on_hopper, flags, os.environ):
-        notice(f"Adding {' '.join(defaults)}, which is fastest for this kind of model. Your own flags override it.")
+        notice(f"Adding {' '.join(defaults)}, which is faster for this kind of model. Your own flags override it.")
     _become(builds.flashrt / "llama-server", [*defaults, *flags], os.environ | library_path(builds.flashrt) | switches)
 
 

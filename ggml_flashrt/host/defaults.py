@@ -1,4 +1,4 @@
-"""The flags that `serve` adds. docs/serving.md has their measurements."""
+"""The flags that `serve` adds. docs/performance.md has their measurements."""
 
 from collections.abc import Mapping, Sequence
 
