@@ -48,7 +48,7 @@ def host(pytestconfig):
 @pytest.fixture(scope="session")
 def llama(host):
     """The `llama_cpp` module, running the patched build in this process."""
-    return load_binding(host, host.flashrt)
+    return load_binding(host.flashrt)
 
 
 @pytest.fixture(scope="session")

@@ -14,7 +14,6 @@ from ggml_flashrt.bench.cupti import Launch, Tracer
 from ggml_flashrt.checks.process import call_in_process
 from ggml_flashrt.checks.rig import Rig
 from ggml_flashrt.host.binding import Model, load_binding, load_model
-from ggml_flashrt.host.builds import Builds
 
 # With overlapping launches, a kernel's time would include its wait for the one before it.
 ONE_BY_ONE = {"GGML_CUDA_DISABLE_GRAPHS": "1", "GGML_CUDA_PDL": "0"}
@@ -70,7 +69,7 @@ def format_census(census: Census) -> str:
 
 def _trace_works(path: Path, works: Sequence[Work], cupti: str, build: Path) -> list[list[Kernel]]:
     tracer = Tracer(cupti)
-    with load_model(load_binding(Builds(build.parent), build), path) as model:
+    with load_model(load_binding(build), path) as model:
         return [_by_kernel(_trace(model, work, tracer)) for work in works]
 
 

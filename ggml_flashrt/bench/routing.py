@@ -34,7 +34,7 @@ def count_experts(builds: Builds, model: Model, batch_sizes: Sequence[int]) -> l
     experts = integer(model.metadata, f"{model.architecture}.expert_count", 0)
     if not experts:
         return []
-    llama = load_binding(builds, builds.flashrt)
+    llama = load_binding(builds.flashrt)
     count = ctypes.cast(Probe(builds.probe).library.frt_count_experts, llama.ggml_backend_sched_eval_callback)
     random = np.random.default_rng(0)
     rows = []

@@ -59,7 +59,7 @@ class Runner:
 
 @contextmanager
 def open_runner(builds: Builds, model: Model) -> Iterator[Runner]:
-    llama = binding.load_binding(builds, builds.flashrt)
+    llama = binding.load_binding(builds.flashrt)
     # The emulation reads the weights, which it cannot do once the CPU backend has repacked them.
     with binding.load_model(llama, model.files[0], use_extra_bufts=False) as loaded:
         yield Runner(loaded, Probe(builds.probe))

@@ -36,7 +36,7 @@ def calibrate_anew(
 ) -> Calibration:
     builds = ensure_builds(request)
     with ExitStack() as stack:
-        log = stack.enter_context(captured_log(load_binding(builds, builds.flashrt)))
+        log = stack.enter_context(captured_log(load_binding(builds.flashrt)))
         runner = stack.enter_context(open_runner(builds, model))
         original = Emulator(builds, stack.enter_context(open_runner(builds, reference)), {}) if reference else None
         seen = runner.tokenize(samples, key.sequence_length)

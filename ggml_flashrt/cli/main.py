@@ -17,7 +17,7 @@ MODULES = {
     "path": "host",
     "qualify": "qualify",
     "quantize": "models",
-    "serve": "host",
+    "serve": "serve",
     "synth": "models",
 }
 

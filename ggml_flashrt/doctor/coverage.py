@@ -18,7 +18,7 @@ PRODUCTS = ("MUL_MAT", "MUL_MAT_ID")
 
 def match_model(builds: Builds, path: Path, gpu: Gpu) -> dict[str, Matching]:
     """What the matchers make of each of the `BATCHES`, under this process's switches."""
-    llama, probe = load_binding(builds, builds.flashrt), Probe(builds.probe)
+    llama, probe = load_binding(builds.flashrt), Probe(builds.probe)
     matchings = {}
     with captured_log(llama) as log:
         try:

@@ -83,7 +83,7 @@ def _device(rig: Rig) -> str:
 
 def _build_flags(rig: Rig) -> str:
     """The host's account of its backends. Where a GPU computes, the CPU's features do not count."""
-    flags = load_binding(rig.builds, rig.builds.flashrt).llama_print_system_info().decode()
+    flags = load_binding(rig.builds.flashrt).llama_print_system_info().decode()
     if rig.builds.devices:
         flags = flags.partition("CPU :")[0]
     return flags.strip(" |") or "none"

@@ -32,7 +32,7 @@ def check_manifest(rig: Rig, binding: Binding) -> Iterator[str]:
 
 def _match(rig: Rig, model: Path, switches: Mapping[str, str]) -> list[Matching]:
     """One token, a batch and a prefill. The matchers read their switches from this process's environment."""
-    load_binding(rig.builds, rig.builds.flashrt)  # first, as it sets a variable that must stay
+    load_binding(rig.builds.flashrt)  # first, as it sets a variable that must stay
     with patch.dict(os.environ, rig.environment(rig.builds.flashrt, switches), clear=True):
         return list(match_model(rig.builds, model, H100).values())
 

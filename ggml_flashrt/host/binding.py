@@ -26,15 +26,15 @@ def binding_dir(builds: Builds) -> Path:
     return builds.python if (builds.python / "llama_cpp").is_dir() else sdist_dir()
 
 
-def load_binding(builds: Builds, build: Path) -> ModuleType:
-    """Import `llama_cpp` against `build`, which is `builds.stock` or `builds.flashrt`. A process can hold only one."""
+def load_binding(build: Path) -> ModuleType:
+    """Import `llama_cpp` against `build`, the `stock` or `flashrt` of a `Builds`. A process can hold only one."""
     if "llama_cpp" in sys.modules:
         if os.environ.get(LIBRARY_VARIABLE) != str(build):
             raise RuntimeError(f"this process has already loaded another llama.cpp than {build}")
         return sys.modules["llama_cpp"]
     os.environ[LIBRARY_VARIABLE] = str(build)
     # Only for this import: the source distribution also has folders such as `tests`.
-    sys.path.insert(0, str(binding_dir(builds)))
+    sys.path.insert(0, str(binding_dir(Builds(build.parent))))
     try:
         llama = importlib.import_module("llama_cpp")
     finally:

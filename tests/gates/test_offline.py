@@ -10,6 +10,7 @@ from ggml_flashrt.checks.rig import Rig
 from ggml_flashrt.cli.qualify import BINDINGS, PINS
 from ggml_flashrt.gates.bindings import read_bindings
 from ggml_flashrt.gates.documents import read_document
+from ggml_flashrt.gates.golden import Golden
 from ggml_flashrt.gates.manifest import check_manifest
 from ggml_flashrt.gates.pins import Host, Pins, check_pins
 from ggml_flashrt.host.patches import host_patches
@@ -91,3 +92,12 @@ def test_parts_that_are_not_there_are_red(host):
         "new: ssm is not in the catalog",
         "batch graph: norms: stock runs 0 of `RMS_NORM *`, not 1",
     ]
+
+
+@pytest.mark.parametrize("family", ["flint", "granitemoe", "llama", "qwen3moe"])
+def test_the_committed_golden_opens_and_is_for_the_pinned_host_and_windows(family):
+    path = layout.PROJECT / f"qualification/goldens/{family}-tiny.nvidia-h100-80gb-hbm3.yaml"
+    golden = read_document(path, "golden", Golden)
+    assert golden.setup["host"] == PINNED.host.commit
+    assert {"qkv", "b_qkv", "p_qkv"} <= set(golden.fired) <= set(PINNED.structures)
+    assert [len(answer.tokens) for answer in golden.answers.values()] == [16] * 3

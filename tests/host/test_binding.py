@@ -26,4 +26,4 @@ def test_a_batch_gives_the_rows_of_single_tokens_in_order(llama, tiny_model):
 @pytest.mark.usefixtures("llama")
 def test_a_process_refuses_a_second_build(host):
     with pytest.raises(RuntimeError, match="already loaded"):
-        load_binding(host, host.stock)
+        load_binding(host.stock)

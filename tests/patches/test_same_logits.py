@@ -36,7 +36,7 @@ def traces(host, tmp_path_factory):
             synthesize(MODELS[name], model)
         # On a GPU, windows that reorder sums would hide what the patches do.
         variables |= {"GGML_FLASHRT_NO_BATCHED": "1"} | python_path()
-        command = [sys.executable, Path(__file__).with_name("workloads.py"), host.root, build, model]
+        command = [sys.executable, Path(__file__).with_name("workloads.py"), build, model]
         done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr[-2000:]
         return json.loads(done.stdout)

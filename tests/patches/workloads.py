@@ -1,6 +1,6 @@
 """Workloads for the KV cache, traced step by step. A script, because a process can load only one build.
 
-Usage: workloads.py BUILDS BUILD MODEL, which prints a JSON object from case to trace.
+Usage: workloads.py BUILD MODEL, which prints a JSON object from case to trace.
 """
 
 import ctypes
@@ -13,7 +13,6 @@ from pathlib import Path
 import numpy as np
 
 from ggml_flashrt.host.binding import load_binding, load_model
-from ggml_flashrt.host.builds import Builds
 
 SEQUENCES = 6
 CELLS_A_SEQUENCE = 768
@@ -141,8 +140,8 @@ def cases(llama):
         yield f"no-flash-{mode}", serve, settings | {"flash_attn_type": llama.LLAMA_FLASH_ATTN_TYPE_DISABLED}
 
 
-def main(builds, build, model_path):
-    llama = load_binding(Builds(builds), build)
+def main(build, model_path):
+    llama = load_binding(build)
     common = {"n_seq_max": SEQUENCES, "n_ctx": SEQUENCES * CELLS_A_SEQUENCE, "n_batch": 512, "n_ubatch": 96}
     traces = {}
     with load_model(llama, model_path) as model:

@@ -80,7 +80,7 @@ def main(folder: Path) -> None:
     job, build = pickle.loads((folder / "job").read_bytes())
     builds = Builds(build.parent)
     probe = Probe(builds.probe)
-    with load_model(load_binding(builds, build), job.model) as model:
+    with load_model(load_binding(build), job.model) as model:
         for case in job.cases:
             label = f"{build.name} {case.name}"
             print(f"  {label}", flush=True)

@@ -8,7 +8,6 @@ import numpy as np
 from ggml_flashrt.checks.identity.worker import CHARACTERS_A_TOKEN, THREADS, batches
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.host.binding import load_binding, load_model
-from ggml_flashrt.host.builds import Builds
 
 FILL_BATCH = 512
 
@@ -24,7 +23,7 @@ class Job:
 
 def save_logits(job: Job, out: Path, build: Path) -> np.ndarray:
     """Write the logits to `out` as raw f32, and return the tokens."""
-    with load_model(load_binding(Builds(build.parent), build), job.model) as model:
+    with load_model(load_binding(build), job.model) as model:
         # One more than the context, to score the last position's prediction.
         tokens = model.tokenize(job.text[: (job.context + 1) * CHARACTERS_A_TOKEN])[: job.context + 1]
         if len(tokens) <= job.context:

@@ -63,7 +63,7 @@ def run_subjects(build: Path, folder: Path, level: str, subjects: Sequence[Subje
     signal.alarm(HANG_SECONDS)
     builds = Builds(build.parent)
     probe = Probe(builds.probe)
-    llama = load_binding(builds, build)
+    llama = load_binding(build)
     traces = []
     for subject in subjects:
         signal.alarm(HANG_SECONDS)

@@ -10,7 +10,6 @@ from threading import Barrier
 import numpy as np
 
 from ggml_flashrt.host.binding import captured_log, load_binding, load_model
-from ggml_flashrt.host.builds import Builds
 from kit.adapters import Adapters
 from kit.rpc_server import ggml, remote_device
 from kit.worker import on_cpu, text
@@ -29,7 +28,7 @@ class Files:
 class Host:
     def __init__(self, files, build):
         self.files, self.build = files, build
-        self.llama = load_binding(Builds(build.parent), build)
+        self.llama = load_binding(build)
 
     @contextmanager
     def chat(self, path, loading=None, **settings):

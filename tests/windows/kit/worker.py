@@ -69,7 +69,7 @@ def run_trial(model, library, trial):
 def main(folder):
     job = pickle.loads((folder / "job").read_bytes())
     builds = Builds(job.build.parent)
-    llama = load_binding(builds, job.build)
+    llama = load_binding(job.build)
     library = Probe(builds.probe).library
 
     def loading(entry):
