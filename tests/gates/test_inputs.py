@@ -24,7 +24,7 @@ def test_a_bom_crlf_and_comments_change_nothing(tmp_path):
         ("/binding", "/pins", "this release reads only files with `format: ggml-flashrt/binding`"),
         ("llama-server", "grpc", "'grpc' is unknown; use one of llama-server"),
         ("embd: 1", "embd: one", "'one' is not a whole number"),
-        ("graphs: [decode]", "graphs: decode", "a list belongs here"),
+        ("[qkv, b_qkv, p_qkv]", "qkv", "a list belongs here"),
         ("reason: a lookup", "reason: # a lookup", "text belongs here"),
         ("reason: a lookup", "graphs: [] # a lookup", "the key 'reason' is missing"),
         ("  protocol", "\tprotocol", "found character"),

@@ -98,5 +98,5 @@ def test_exact_prefill_takes_routed_experts_only_where_stock_sums_their_rows_who
     }
     assert swallowed(matching) == []
     assert "MUL_MAT_ID" not in {node.op for node in matching.left_to_stock()}
-    fewer = match(Case(replace(preset, experts=128, tied_router_rows=0)), 129)
+    fewer = match(Case(replace(preset, experts=128, tied_router_rows=1)), 129)
     assert "stock may split their rows" in reasons(fewer, "x_moeffn") and "x_moeffn" not in fewer.counts()
