@@ -51,7 +51,9 @@ def soak(
     """
     check_model(path)
     if not importlib.util.find_spec("openai"):
-        raise UserError("the soak needs the official OpenAI client; install it with `pip install openai`.")
+        raise UserError(
+            "the soak needs the official OpenAI client; use `EXTRAS=dev ./run`, or run `pip install openai`."
+        )
     from ggml_flashrt.checks.soak.run import run_soak
 
     traffic = Traffic(clients, longest, generated, seed)

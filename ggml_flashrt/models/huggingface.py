@@ -8,6 +8,7 @@ import time
 from importlib.util import find_spec
 from pathlib import Path
 
+from ggml_flashrt import layout
 from ggml_flashrt.console import notice
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.host.source import sdist_dir
@@ -79,9 +80,12 @@ def _weight_bytes(folder: Path) -> int:
 
 def _require_extra() -> None:
     if missing := [name for name in _EXTRA_MODULES if find_spec(name) is None]:
-        raise UserError(
-            f"Hugging Face input needs {', '.join(missing)}; run `pip install -e '.[hf]'` in the ggml-flashrt checkout."
+        fix = (
+            "run `pip install 'ggml-flashrt[hf]'`"
+            if layout.INSTALLED
+            else "use `EXTRAS=hf ./run`, or run `pip install -e '.[hf]'` in the checkout"
         )
+        raise UserError(f"Hugging Face input needs {', '.join(missing)}; {fix}.")
 
 
 def _download(name: str) -> Path:

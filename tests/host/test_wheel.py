@@ -74,6 +74,12 @@ def test_the_installed_cmake_lists_finds_the_probe(site):
     assert (project / probe / "CMakeLists.txt").is_file()
 
 
+def test_an_installed_copy_names_its_own_way_to_the_extra(python):
+    without_torch = "import sys; sys.modules['torch'] = None; from ggml_flashrt.cli.main import main; main()"
+    done = python("-c", without_torch, "quantize", "owner/model", "out.gguf")
+    assert (done.returncode, "pip install 'ggml-flashrt[hf]'" in done.stderr) == (2, True), done.stderr
+
+
 def test_an_installed_copy_refuses_to_bundle(python, tmp_path):
     done = python("-m", "ggml_flashrt", "bundle", "out.tar.xz")
     assert done.returncode == 2
