@@ -77,6 +77,18 @@ def prefill_sweep(ubatches: Sequence[int], repetitions: int, prompt: int = 8192)
     return Sweep("llama-bench", _arguments(f"{sizes} -o jsonl"), len(ubatches), read)
 
 
+def prompt_sweep(lengths: Sequence[int], repetitions: int) -> Sweep:
+    def read(record: Record) -> Iterator[tuple[Point, float]]:
+        length = record["n_prompt"]
+        yield (
+            Point(f"Prefill, ubatch {UBATCH}", "prompt", length, min(UBATCH, length), 1, length // 2),
+            record["avg_ts"],
+        )
+
+    sizes = f"-p {_joined(lengths)} -n 0 -b 2048 -ub {UBATCH} -r {repetitions}"
+    return Sweep("llama-bench", _arguments(f"{sizes} -o jsonl"), len(lengths), read)
+
+
 def _arguments(text: str) -> tuple[str, ...]:
     return (*COMMON_ARGUMENTS, *text.split())
 

@@ -43,6 +43,6 @@ def cells(row: Row) -> tuple[str, ...]:
         f"{row.flashrt.median:,.1f}",
         f"{row.speedup:.2f}x",
         f"{row.speedup - 1:+.0%}",
-        f"{row.stock.spread:.1%}, {row.flashrt.spread:.1%}",
+        ", ".join(f"{speed.spread:.1%}" if len(speed.runs) > 1 else "one run" for speed in (row.stock, row.flashrt)),
         f"{row.flashrt.median / row.floor:.0%}" if row.floor else "unknown",
     )

@@ -8,6 +8,7 @@ from typing import Any
 
 from ggml_flashrt import __version__
 from ggml_flashrt.checks.rig import Rig
+from ggml_flashrt.console import notice
 from ggml_flashrt.files import atomic_output
 from ggml_flashrt.host.provenance import provenance
 
@@ -15,11 +16,16 @@ FORMAT_VERSION = 1
 
 
 def write_report(path: Path | None, check: str, rig: Rig | None, **results: object) -> None:
-    if path is None:
-        return
-    report = make_report(check, rig, **results)
-    with atomic_output(path) as temporary:
-        temporary.write_text(json.dumps(report, indent=2, allow_nan=False) + "\n", encoding="utf-8")
+    if path is not None:
+        _write(path, make_report(check, rig, **results))
+        _progress_file(path).unlink(missing_ok=True)
+
+
+def write_progress(path: Path | None, check: str, rig: Rig, **results: object) -> None:
+    """Keep the finished parts of a long check in case it is stopped. An earlier result in `path` stays whole."""
+    if path is not None:
+        _write(_progress_file(path), make_report(check, rig, unfinished=True, **results))
+        notice(f"The results so far are in {_progress_file(path)}")
 
 
 def make_report(check: str, rig: Rig | None, **results: object) -> dict[str, Any]:
@@ -27,6 +33,15 @@ def make_report(check: str, rig: Rig | None, **results: object) -> dict[str, Any
     setup = {**asdict(provenance(rig.builds)), "variables": rig.variables(), "windows": rig.windows} if rig else {}
     header = {"format": f"ggml-flashrt/{check}", "version": FORMAT_VERSION, "flashrt_version": __version__}
     return header | _plain(setup | results)
+
+
+def _progress_file(path: Path) -> Path:
+    return path.with_name(f"{path.name}.partial")
+
+
+def _write(path: Path, report: dict[str, Any]) -> None:
+    with atomic_output(path) as temporary:
+        temporary.write_text(json.dumps(report, indent=2, allow_nan=False) + "\n", encoding="utf-8")
 
 
 def _plain(value: Any) -> Any:

@@ -10,12 +10,10 @@ from ggml_flashrt.calibration.samples import read_documents, stratified_samples
 from ggml_flashrt.calibration.spec import format_spec
 from ggml_flashrt.calibration.store import DEFAULT_FOLDER, FOLDER_VARIABLE
 from ggml_flashrt.checks.text import mixed_text
-from ggml_flashrt.cli.options import PATH, build_options
+from ggml_flashrt.cli.options import PATH, POSITIVE, build_options
 from ggml_flashrt.console import notice
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.host.build import BuildRequest
-
-COUNT = click.IntRange(min=1)
 
 
 @click.command(context_settings={"show_default": True})
@@ -29,9 +27,9 @@ COUNT = click.IntRange(min=1)
     metavar="TEXT",
     help="A text file, or JSON Lines (.jsonl). May be repeated. Without it, a built-in prompt is used.",
 )
-@click.option("-n", "--samples", type=COUNT, default=8, metavar="N", help="How many pieces of the files to run.")
+@click.option("-n", "--samples", type=POSITIVE, default=8, metavar="N", help="How many pieces of the files to run.")
 @click.option("--percentile", type=float, default=PERCENTILE, help="Of the samples' maxima; 100 is the largest.")
-@click.option("--sequence-length", type=COUNT, default=SEQUENCE_LENGTH, metavar="N", help="Most tokens in a sample.")
+@click.option("--sequence-length", type=POSITIVE, default=SEQUENCE_LENGTH, metavar="N", help="Most tokens in a sample.")
 @click.option(
     "--held-out",
     "held_out_files",

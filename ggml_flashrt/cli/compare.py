@@ -7,12 +7,12 @@ import click
 from ggml_flashrt.bench.plot import can_plot
 from ggml_flashrt.bench.runner import measure, peak_bandwidth
 from ggml_flashrt.bench.sweeps import Sweep, batched_sweep, depth_sweep, prefill_sweep
-from ggml_flashrt.bench.tables import format_tables, printable
+from ggml_flashrt.bench.tables import describe_floor, format_tables, printable
 from ggml_flashrt.checks.identity.cases import COMPARE_CASES, QUICK_CASES
 from ggml_flashrt.checks.identity.check import IdentityOptions, check_identity
 from ggml_flashrt.checks.identity.verdict import format_results
 from ggml_flashrt.checks.preset_model import fitting_preset, preset_model
-from ggml_flashrt.checks.report import make_report, write_report
+from ggml_flashrt.checks.report import make_report, write_progress, write_report
 from ggml_flashrt.checks.rig import Rig
 from ggml_flashrt.cli.entry import conclude
 from ggml_flashrt.cli.options import (
@@ -27,6 +27,7 @@ from ggml_flashrt.cli.options import (
 from ggml_flashrt.console import notice
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.models.inspect import Model, check_model
+from ggml_flashrt.models.synth import has_random_weights
 from ggml_flashrt.results.page import Comparison, write_page
 
 
@@ -69,7 +70,7 @@ def compare(
     if model is None:
         preset = fitting_preset(rig.builds.free_device_bytes)
         model = check_model(preset_model(preset))
-    name = printable(f"{preset} (random weights)" if preset else model.files[0].name)
+    name = printable(preset or model.files[0].name) + " (random weights)" * has_random_weights(model)
 
     cases = COMPARE_CASES if devices and not quick else QUICK_CASES
     results = check_identity(rig, model, cases, IdentityOptions(expect=expect, serial=serial))
@@ -77,31 +78,30 @@ def compare(
 
     comparison = Comparison(name, results, peak_bandwidth())
     comparison.note = _why_no_speed(comparison, bool(devices))
+    known = {
+        "windows_ran": comparison.windows_ran,
+        "model": model.files[0].name,
+        "preset": preset,
+        "random_weights": has_random_weights(model),
+        "cases": results,
+        "commands": comparison.commands,
+        "bandwidth": comparison.bandwidth,
+        "rows": comparison.rows,
+    }
     failure = None
-    if not comparison.note:
-        try:
-            _measure(rig, model, choose_sweeps(quick, bool(report)), comparison)
-        except click.ClickException as error:
-            # Raised again below, once what is known has been printed and saved.
-            failure, comparison.error = error, error.message
-    if comparison.rows:
-        click.echo(format_tables(comparison.rows, comparison.bandwidth))
+    try:
+        for sweep in [] if comparison.note else choose_sweeps(quick, bool(report)):
+            write_progress(options.json, "compare", rig, **known)
+            _measure(rig, model, sweep, comparison)
+    except click.ClickException as error:
+        # Raised again below, once what is known has been saved.
+        failure, comparison.error = error, error.message
+    if comparison.rows and comparison.bandwidth:
+        click.echo(describe_floor(comparison.bandwidth))
     if comparison.note:
         click.echo(comparison.note)
-    write_report(
-        options.json,
-        "compare",
-        rig,
-        passed=comparison.identical and not failure,
-        windows_ran=comparison.windows_ran,
-        model=model.files[0].name,
-        preset=preset,
-        cases=results,
-        commands=comparison.commands,
-        bandwidth=comparison.bandwidth,
-        rows=comparison.rows,
-        error=comparison.error,
-    )
+    passed = comparison.identical and not failure
+    write_report(options.json, "compare", rig, passed=passed, **known, error=comparison.error)
     if report:
         write_page(report, comparison, make_report("compare", rig))
         notice(f"Wrote {report}")
@@ -131,9 +131,10 @@ def _why_no_speed(comparison: Comparison, has_gpu: bool) -> str | None:
     return None
 
 
-def _measure(rig: Rig, model: Model, sweeps: list[Sweep], comparison: Comparison) -> None:
-    for sweep in sweeps:
-        comparison.commands.append(sweep.command)
-        comparison.rows += measure(rig, model, sweep, comparison.bandwidth)
-        if any(row.point.tokens > 1 for row in comparison.rows):
-            comparison.note = "Windows for two tokens and more sum in another order: the hashes do not cover them."
+def _measure(rig: Rig, model: Model, sweep: Sweep, comparison: Comparison) -> None:
+    rows = measure(rig, model, sweep, comparison.bandwidth)
+    click.echo(f"{format_tables(rows, None)}\n")
+    comparison.commands.append(sweep.command)
+    comparison.rows.extend(rows)
+    if any(row.point.tokens > 1 for row in rows):
+        comparison.note = "Windows for two tokens and more sum in another order: the hashes do not cover them."

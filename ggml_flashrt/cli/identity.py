@@ -7,7 +7,7 @@ import click
 from ggml_flashrt.checks.identity.cases import CASES, DEFAULT_CASES, QUICK_CASES, SUITES, resize, select_cases
 from ggml_flashrt.checks.identity.check import IdentityOptions, check_identity
 from ggml_flashrt.checks.identity.verdict import format_results
-from ggml_flashrt.checks.report import write_report
+from ggml_flashrt.checks.report import write_progress, write_report
 from ggml_flashrt.checks.text import read_text_file
 from ggml_flashrt.cli.entry import conclude
 from ggml_flashrt.cli.options import NO_GPU, PATH, CheckOptions, check_options, expect_option, serial_option
@@ -56,6 +56,7 @@ def logit_identity(
         model_results = check_identity(rig, model, cases, identity)
         click.echo(f"\n{path}\n\n{format_results(model_results)}")
         results += model_results
+        write_progress(options.json, "logit-identity", rig, cases=results)
     passed = not any(result.problems for result in results)
     write_report(options.json, "logit-identity", rig, passed=passed, cases=results)
     conclude(passed)

@@ -17,6 +17,7 @@ from ggml_flashrt.host.build import BuildRequest, ensure_builds
 
 Callback = Callable[..., None]
 PATH = click.Path(path_type=Path)
+POSITIVE = click.IntRange(min=1)
 NO_GPU = "No GPU is in use, so no window can run."
 
 
@@ -32,6 +33,13 @@ class Matching(click.ParamType):
         if not re.fullmatch(self._pattern, value):
             self.fail(f"{value!r} should look like {self._example}.", param, ctx)
         return value
+
+
+def list_option(*names: str, default: str, least: int, help: str) -> Callable[[Callback], Callback]:
+    def parse(context: click.Context, parameter: click.Parameter, text: str) -> list[int]:
+        return sorted({click.IntRange(min=least)(item, parameter, context) for item in text.split(",")})
+
+    return click.option(*names, default=default, show_default=True, metavar="N,...", callback=parse, help=help)
 
 
 def output_file(_context: click.Context, _parameter: click.Parameter, path: Path | None) -> Path | None:

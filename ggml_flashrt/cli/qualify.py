@@ -8,7 +8,7 @@ import click
 
 from ggml_flashrt import layout
 from ggml_flashrt.checks.preset_model import preset_model
-from ggml_flashrt.checks.report import write_report
+from ggml_flashrt.checks.report import write_progress, write_report
 from ggml_flashrt.cli.entry import conclude
 from ggml_flashrt.cli.options import NO_GPU, PATH, CheckOptions, Matching, check_options
 from ggml_flashrt.errors import UserError
@@ -85,6 +85,7 @@ def qualify(
         if not rig.builds.devices:
             click.echo(NO_GPU)
         for family, binding in bindings.items():
+            write_progress(options.json, "qualification", rig, problems=gates)
             golden = golden_path(goldens, path.stem if path else binding.preset, rig)
             served = model or check_model(preset_model(binding.preset))
             gate = EndToEnd(rig, served, binding.e2e.protocol, flags[family], golden, timeout)

@@ -12,12 +12,11 @@ from ggml_flashrt.checks.quality.tasks.file import read_tasks
 from ggml_flashrt.checks.quality.tasks.scores import FEWEST_LOST, format_scores, require_tests_can_fail, score
 from ggml_flashrt.checks.quality.verdict import FEWEST_SAMPLES, format_judgement
 from ggml_flashrt.checks.quality.worker import Job
-from ggml_flashrt.checks.report import write_report
+from ggml_flashrt.checks.report import write_progress, write_report
 from ggml_flashrt.checks.stats import format_counts
 from ggml_flashrt.checks.text import mixed_text, read_text_file
 from ggml_flashrt.cli.entry import conclude
-from ggml_flashrt.cli.options import NO_GPU, PATH, CheckOptions, check_options, json_option
-from ggml_flashrt.cli.throughput import list_option
+from ggml_flashrt.cli.options import NO_GPU, PATH, CheckOptions, check_options, json_option, list_option
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.models.inspect import check_model
 
@@ -55,12 +54,14 @@ def logits(
         click.echo(NO_GPU)
 
     results = []
+    models = {"model": path.name, "reference": reference.name}
     for context in contexts:
         for result in judge_logits(rig, Job(path, text, context, positions, ubatch), reference):
             click.echo(f"\n{format_result(result)}")
             results.append(result)
+        write_progress(options.json, "quality", rig, **models, paths=results)
     passed = all(result.judgement.passed for result in results)
-    write_report(options.json, "quality", rig, passed=passed, model=str(path), reference=str(reference), paths=results)
+    write_report(options.json, "quality", rig, passed=passed, **models, paths=results)
     conclude(passed)
 
 

@@ -6,13 +6,13 @@ import click
 
 from ggml_flashrt.bench.served.legs import choose_legs, run_legs
 from ggml_flashrt.bench.served.loads import client_sweep, length_sweep, require_fit
-from ggml_flashrt.bench.served.report import format_sweep, report_sweep
+from ggml_flashrt.bench.served.report import SweepReport, format_sweep, report_sweep
 from ggml_flashrt.bench.served.verdict import is_exact
-from ggml_flashrt.checks.report import write_report
+from ggml_flashrt.checks.report import write_progress, write_report
 from ggml_flashrt.cli.entry import conclude
-from ggml_flashrt.cli.options import NO_GPU, PATH, CheckOptions, check_options
-from ggml_flashrt.cli.throughput import POSITIVE, list_option
+from ggml_flashrt.cli.options import NO_GPU, PATH, POSITIVE, CheckOptions, check_options, list_option
 from ggml_flashrt.models.inspect import check_model
+from ggml_flashrt.models.synth import has_random_weights
 
 SWEEPS = ("lengths", "clients")
 
@@ -67,12 +67,18 @@ def served_bench(
     elif not exact:
         click.echo("This is not the exact level, so the middle leg's tokens may differ from the others'.")
 
-    reports = []
+    reports: list[SweepReport] = []
+    results = {
+        "model": path.name,
+        "random_weights": has_random_weights(model),
+        "exact": exact,
+        "window": window,
+        "sweeps": reports,
+    }
     for sweep in sweeps:
         reports.append(report_sweep(rig, sweep, run_legs(rig, path, sweep, legs), window))
         click.echo(f"\n{format_sweep(reports[-1])}")
+        write_progress(options.json, "served", rig, **results)
     passed = not any(report.problems for report in reports)
-    write_report(
-        options.json, "served", rig, passed=passed, model=str(path), exact=exact, window=window, sweeps=reports
-    )
+    write_report(options.json, "served", rig, passed=passed, **results)
     conclude(passed)

@@ -1,28 +1,19 @@
 """The command of harness/batched_bench.py."""
 
-from collections.abc import Callable
 from pathlib import Path
 
 import click
 
 from ggml_flashrt.bench.plot import PLOT_SUFFIXES, can_plot, draw_plot
 from ggml_flashrt.bench.routing import count_experts, format_experts
-from ggml_flashrt.bench.runner import measure, peak_bandwidth
-from ggml_flashrt.bench.sweeps import batched_sweep, depth_sweep, prefill_sweep
-from ggml_flashrt.bench.tables import format_tables
-from ggml_flashrt.checks.report import write_report
-from ggml_flashrt.cli.options import PATH, Callback, CheckOptions, check_options, output_file
+from ggml_flashrt.bench.runner import Row, measure, peak_bandwidth
+from ggml_flashrt.bench.sweeps import batched_sweep, depth_sweep, prefill_sweep, prompt_sweep
+from ggml_flashrt.bench.tables import describe_floor, format_tables
+from ggml_flashrt.checks.report import write_progress, write_report
+from ggml_flashrt.cli.options import PATH, POSITIVE, CheckOptions, check_options, list_option, output_file
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.models.inspect import check_model
-
-POSITIVE = click.IntRange(min=1)
-
-
-def list_option(*names: str, default: str, least: int, help: str) -> Callable[[Callback], Callback]:
-    def parse(context: click.Context, parameter: click.Parameter, text: str) -> list[int]:
-        return sorted({click.IntRange(min=least)(item, parameter, context) for item in text.split(",")})
-
-    return click.option(*names, default=default, show_default=True, metavar="N,...", callback=parse, help=help)
+from ggml_flashrt.models.synth import has_random_weights
 
 
 @click.command()
@@ -30,7 +21,7 @@ def list_option(*names: str, default: str, least: int, help: str) -> Callable[[C
 @click.option(
     "--sweep",
     "names",
-    type=click.Choice(["batched", "depth", "prefill"]),
+    type=click.Choice(["batched", "depth", "prefill", "lengths"]),
     multiple=True,
     default=["batched"],
     show_default=True,
@@ -42,6 +33,7 @@ def list_option(*names: str, default: str, least: int, help: str) -> Callable[[C
 @click.option("-c", "context", type=POSITIVE, default=131072, show_default=True, help="batched: context size.")
 @list_option("--depths", default="0,8192,32768,100000", least=0, help="depth: cached tokens before tg128.")
 @list_option("--ubatches", default="512,2048,4096", least=1, help="prefill: ubatch sizes for pp8192.")
+@list_option("--lengths", default="129,200,513,1000,2048,65536", least=2, help="lengths: prompt tokens at -ub 512.")
 @click.option("--quick", is_flag=True, help="Use -ntg 128, and two llama-bench repetitions instead of five.")
 @click.option(
     "--bandwidth",
@@ -61,6 +53,7 @@ def batched_bench(
     context: int,
     depths: list[int],
     ubatches: list[int],
+    lengths: list[int],
     quick: bool,
     bandwidth: float | None,
     plot: Path | None,
@@ -75,6 +68,7 @@ def batched_bench(
         "batched": lambda: batched_sweep(sequences, prompt, generated or (128 if quick else 1000), context),
         "depth": lambda: depth_sweep(depths, repetitions),
         "prefill": lambda: prefill_sweep(ubatches, repetitions),
+        "lengths": lambda: prompt_sweep(lengths, repetitions),
     }
     sweeps = [make() for name, make in makers.items() if name in names]
     model = check_model(path)
@@ -82,21 +76,28 @@ def batched_bench(
     device = rig.builds.require_gpu("the benchmark")
 
     bytes_a_second = bandwidth * 1e12 if bandwidth else peak_bandwidth()
-    rows = [row for sweep in sweeps for row in measure(rig, model, sweep, bytes_a_second)]
     title = f"{path.name} on {device.name}"
-    click.echo(f"{title}\n\n{format_tables(rows, bytes_a_second)}")
+    click.echo(title)
+    rows: list[Row] = []
+    commands: list[list[str]] = []
+    results = {
+        "model": path.name,
+        "random_weights": has_random_weights(model),
+        "commands": commands,
+        "bandwidth": bytes_a_second,
+        "rows": rows,
+    }
+    for sweep in sweeps:
+        measured = measure(rig, model, sweep, bytes_a_second)
+        click.echo(f"\n{format_tables(measured, None)}")
+        rows.extend(measured)
+        commands.append(sweep.command)
+        write_progress(options.json, "throughput", rig, **results)
+    if bytes_a_second:
+        click.echo(f"\n{describe_floor(bytes_a_second)}")
     touched = count_experts(rig.builds, model, sequences) if "batched" in names else []
     if touched:
         click.echo(f"\n{format_experts(touched)}")
-    write_report(
-        options.json,
-        "throughput",
-        rig,
-        model=str(path),
-        commands=[sweep.command for sweep in sweeps],
-        bandwidth=bytes_a_second,
-        rows=rows,
-        experts=touched,
-    )
+    write_report(options.json, "throughput", rig, **results, experts=touched)
     if plot:
         draw_plot(rows, title, plot)

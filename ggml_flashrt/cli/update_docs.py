@@ -20,12 +20,12 @@ from ggml_flashrt.results.docs import regenerate
 def update_docs(check: bool, project: Path) -> None:
     """Rewrite the marked blocks of the README and the docs from qualification/results/*.json."""
     regenerated = regenerate(project)
-    if not regenerated.results:
+    if not regenerated.overlays:
         click.echo("No page has a results block, so there is nothing to generate or check.")
         return
     overlay = overlay_sha256(host_patches())
-    for name, speeds in regenerated.results.items():
-        if speeds.overlay_sha256 != overlay:
+    for name, measured_with in regenerated.overlays.items():
+        if measured_with != overlay:
             notice(f"{name} was measured with other kernels or patches than the present ones.")
     for path, content in regenerated.stale.items():
         if not check:

@@ -7,6 +7,7 @@ from gguf import Keys
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.files import atomic_output
 from ggml_flashrt.models.hyperparameters import hyperparameters
+from ggml_flashrt.models.inspect import Model
 from ggml_flashrt.models.layout import model_tensors, model_weights
 from ggml_flashrt.models.metadata import encode, nvfp4_keys
 from ggml_flashrt.models.presets import Preset
@@ -22,7 +23,7 @@ def synthesize(preset: Preset, out: Path) -> None:
     tensors = list(model_tensors(preset))
     metadata = {
         Keys.General.ARCHITECTURE: encode(preset.family),
-        Keys.General.NAME: encode(f"{preset.family} with random weights"),
+        Keys.General.NAME: _name(preset.family),
         **nvfp4_keys(tensors),
         **hyperparameters(preset),
         **vocabulary(preset.vocab),
@@ -31,6 +32,15 @@ def synthesize(preset: Preset, out: Path) -> None:
     chunks = (chunk for weight in model_weights(preset) for chunk in source.chunks(weight))
     with atomic_output(out) as temporary:
         write_gguf(temporary, metadata, tensors, chunks)
+
+
+def has_random_weights(model: Model) -> bool:
+    """Whether `synthesize` wrote the model."""
+    return model.metadata.get(Keys.General.NAME) == _name(model.architecture)
+
+
+def _name(family: str) -> bytes:
+    return encode(f"{family} with random weights")
 
 
 def _require_loadable(preset: Preset) -> None:

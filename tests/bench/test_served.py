@@ -49,8 +49,8 @@ def builds_with(host, tmp_path, write_program):
         builds = Builds(tmp_path)
         builds.stock.symlink_to(host.stock)
         write_program(builds.flashrt / "llama-server", f"real = {str(host.flashrt / 'llama-server')!r}\n{body}")
-        builds.probe.symlink_to(host.probe)
-        (builds.flashrt / "libllama.so").symlink_to(host.flashrt / "libllama.so")
+        for library in host.flashrt.glob("*.so*"):
+            (builds.flashrt / library.name).symlink_to(library)
         return builds
 
     return make
@@ -75,6 +75,14 @@ def test_a_server_that_computes_something_else_fails(run, builds_with, tiny_mode
     done = run("served_bench.py", *words, CUDA_VISIBLE_DEVICES="", **{PREBUILT_VARIABLE: builds.root})
     assert done.returncode == 1, done.stdout + done.stderr
     assert "greedy tokens differ between the legs in 2 of 2" in done.stdout
+
+
+def test_a_later_failure_keeps_a_finished_sweep(run, builds_with, tiny_model, tmp_path):
+    builds = builds_with("sys.exit('error: planted') if '-np' in sys.argv else os.execv(real, [real, *sys.argv[1:]])")
+    words = ("-m", tiny_model("llama"), *SHORT.split(), "--json", tmp_path / "out.json", "--", "-t", 1)
+    done = run("served_bench.py", *words, CUDA_VISIBLE_DEVICES="", **{PREBUILT_VARIABLE: builds.root})
+    assert done.returncode == 1, done.stdout + done.stderr
+    assert [sweep["name"] for sweep in json.loads((tmp_path / "out.json.partial").read_text())["sweeps"]] == ["lengths"]
 
 
 def test_a_candidate_that_dies_is_a_failed_gate(builds_with, tiny_model):

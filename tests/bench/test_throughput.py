@@ -6,7 +6,7 @@ import pytest
 from ggml_flashrt.bench.floor import floor_speed
 from ggml_flashrt.bench.plot import draw_plot
 from ggml_flashrt.bench.runner import measure
-from ggml_flashrt.bench.sweeps import Point, batched_sweep, depth_sweep, prefill_sweep
+from ggml_flashrt.bench.sweeps import Point, batched_sweep, depth_sweep, prefill_sweep, prompt_sweep
 from ggml_flashrt.bench.tables import format_tables
 from ggml_flashrt.checks.rig import Rig
 from ggml_flashrt.host.builds import Builds
@@ -67,6 +67,7 @@ def test_the_plot_has_a_panel_for_each_table(measure_fakes, tmp_path):
         (batched_sweep([1, 2], prompt=4, generated=2, context=512), [1, 1, 2, 2]),
         (depth_sweep([0, 4], repetitions=1, generated=2), [0, 4]),
         (prefill_sweep([4, 8], repetitions=1, prompt=8), [4, 8]),
+        (prompt_sweep([3, 9], repetitions=1), [3, 9]),
     ],
 )
 def test_the_real_programs_take_the_sweeps(host, tiny_model, sweep, values):

@@ -1,11 +1,14 @@
+import os
 import sys
 from pathlib import Path
 
 import pytest
 
+from ggml_flashrt import layout
 from ggml_flashrt.host.binding import binding_dir
 from ggml_flashrt.host.build import PREBUILT_VARIABLE
 from ggml_flashrt.host.builds import Builds
+from ggml_flashrt.host.provenance import Origin, write_origin
 
 DENSE_WINDOWS = ("qkv", "qkrope", "oproj", "denseffn", "lmhead")
 LLAMA_BENCH = """
@@ -15,6 +18,10 @@ else:
     depths = sys.argv[sys.argv.index("-d") + 1].split(",") if "-d" in sys.argv else [0]
     for depth in depths:
         print(json.dumps({"n_depth": int(depth), "n_ubatch": 512, "avg_ts": SPEED}))
+"""
+BATCHED_BENCH = """
+for count in map(int, sys.argv[sys.argv.index("-npl") + 1].split(",")):
+    print(json.dumps({{"pl": count, "speed_tg": {speed} * count, "speed_pp": 10 * {speed}}}))
 """
 
 
@@ -37,6 +44,19 @@ def faulty(host, tmp_path, monkeypatch, compile_library, write_program):
     monkeypatch.setenv(PREBUILT_VARIABLE, str(builds.root))
     monkeypatch.setenv("PLANT_STATS", "".join(f"frt-stats {window} fired=3\n" for window in DENSE_WINDOWS))
     return builds
+
+
+@pytest.fixture
+def gpu(faulty, write_program, tmp_path, compile_library, monkeypatch):
+    """The faulty builds, with a batched benchmark, and a driver whose GPU has a bandwidth."""
+    for build, speed in ((faulty.stock, 100), (faulty.flashrt, 250)):
+        write_program(build / "llama-batched-bench", BATCHED_BENCH.format(speed=speed))
+    compile_library(layout.PROJECT / "tests/host/h100_driver.c", tmp_path / "libcuda.so.1")
+    (tmp_path / "libnvidia-ml.so.1").symlink_to("libcuda.so.1")
+    write_origin(faulty.flashrt, Origin("a-commit", "13.0", "f" * 64))
+    if not (faulty.stock / "libggml-cuda.so").exists():  # CUDA builds need the real driver
+        monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path), prepend=os.pathsep)
+    return faulty
 
 
 @pytest.fixture

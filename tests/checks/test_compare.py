@@ -1,22 +1,15 @@
 import base64
 import json
-import os
 import shutil
 from html.parser import HTMLParser
 
 import pytest
 
-from ggml_flashrt import layout
 from ggml_flashrt.bench.plot import can_plot
 from ggml_flashrt.checks import preset_model
 from ggml_flashrt.host.build import PREBUILT_VARIABLE
-from ggml_flashrt.host.provenance import Origin, write_origin
 from ggml_flashrt.results.stored import read_speeds
 
-BATCHED_BENCH = """
-for count in map(int, sys.argv[sys.argv.index("-npl") + 1].split(",")):
-    print(json.dumps({{"pl": count, "speed_tg": {speed} * count, "speed_pp": 10 * {speed}}}))
-"""
 HOSTILE = """<img src=x onerror="alert(1)"> $\\frac$ {{ 7*7 }} &amp;"""
 
 
@@ -49,19 +42,6 @@ def compare(run, tmp_path):
         return done, json.loads((tmp_path / "report").read_text()), Page(tmp_path / "report.html")
 
     return run_compare
-
-
-@pytest.fixture
-def gpu(faulty, write_program, tmp_path, compile_library, monkeypatch):
-    """The faulty builds, with a batched benchmark, and a driver whose GPU has a bandwidth."""
-    for build, speed in ((faulty.stock, 100), (faulty.flashrt, 250)):
-        write_program(build / "llama-batched-bench", BATCHED_BENCH.format(speed=speed))
-    compile_library(layout.PROJECT / "tests/host/h100_driver.c", tmp_path / "libcuda.so.1")
-    (tmp_path / "libnvidia-ml.so.1").symlink_to("libcuda.so.1")
-    write_origin(faulty.flashrt, Origin("a-commit", "13.0", "f" * 64))
-    if not (faulty.stock / "libggml-cuda.so").exists():  # CUDA builds need the real driver
-        monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path), prepend=os.pathsep)
-    return faulty
 
 
 def test_with_no_gpu_there_is_no_speedup(host, compare):

@@ -57,3 +57,9 @@ def test_unfit_inputs_are_refused(judge, tmp_path):
     ):
         assert done.returncode == 2 and cause in done.stderr.splitlines()[-1]
     assert not (tmp_path / "out.json").exists()
+
+
+def test_a_context_that_cannot_run_keeps_those_before_it(judge, tmp_path):
+    (tmp_path / "text").write_text("A few words. " * 20)
+    assert judge("-f", tmp_path / "text", "--contexts", "48,4096").returncode == 2
+    assert [path["step"] for path in json.loads((tmp_path / "out.json.partial").read_text())["paths"]] == [16, 1]

@@ -1,7 +1,7 @@
 import json
 from pathlib import Path
 
-from ggml_flashrt.checks.report import write_report
+from ggml_flashrt.checks.report import write_progress, write_report
 from ggml_flashrt.checks.rig import Rig
 from ggml_flashrt.host.pin import read_pin
 
@@ -23,3 +23,14 @@ def test_a_result_names_its_origin_and_no_path(host, tmp_path, monkeypatch):
     assert str(host.root) not in text
     assert (report["host"], len(report["overlay_sha256"])) == (read_pin().commit, 64)
     assert (report["cuda"] is not None, report["driver"] is not None) == (host.has_cuda, bool(report["gpus"]))
+
+
+def test_progress_leaves_an_earlier_result_whole_and_ends_with_the_check(host, tmp_path):
+    result, progress = tmp_path / "r.json", tmp_path / "r.json.partial"
+    result.write_text("earlier")
+    write_progress(result, "test", Rig(host), rows=[1])
+    kept = json.loads(progress.read_text())
+    assert (result.read_text(), kept["rows"], kept["unfinished"], "passed" in kept) == ("earlier", [1], True, False)
+    write_report(result, "test", Rig(host), rows=[1, 2])
+    assert list(tmp_path.iterdir()) == [result]
+    assert "unfinished" not in json.loads(result.read_text())

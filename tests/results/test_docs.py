@@ -1,13 +1,20 @@
 """The figures here are made up, and never leave the test's folder."""
 
 import json
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
 from click.testing import CliRunner
 
 from ggml_flashrt import layout
+from ggml_flashrt.bench.kernels.shapes import Shape
+from ggml_flashrt.bench.kernels.table import Row as KernelRow
+from ggml_flashrt.bench.kernels.timing import Timing
 from ggml_flashrt.bench.runner import Row, Speed
+from ggml_flashrt.bench.served.loads import Load
+from ggml_flashrt.bench.served.report import SweepReport
+from ggml_flashrt.bench.served.verdict import RATE, TIME, Figure, LoadResult
 from ggml_flashrt.bench.sweeps import Point
 from ggml_flashrt.checks.report import make_report
 from ggml_flashrt.cli.update_docs import update_docs
@@ -31,13 +38,29 @@ ROW = {"point": POINT, "stock": {"runs": [1]}, "flashrt": {"runs": [2]}, "floor"
 
 def write_result(project, flashrt=300.0, **changes):
     rows = [
-        Row(Point("Decode", "depth", depth, 1, 1, depth), Speed.of([100.0]), Speed.of([flashrt]), flashrt / 100, 1000)
+        Row(Point("Decode", "depth", depth, 1, 1, depth), Speed.of([100.0] * 2), Speed.of([flashrt] * 2), 3, 1000)
         for depth in (0, 4096)
     ]
+    results = {"model": MODEL, "commands": [["llama-bench", "-p", "0"]], "bandwidth": 1e12, "rows": rows}
+    write_file(project, "a.json", "throughput", **results | changes)
+
+
+def write_file(project, name, check, **results):
     setup = {"gpus": ["Made-up GPU"], "driver": "1.2", "cuda": "3.4", "host": "abc", "overlay_sha256": "f" * 64}
-    results = {"model": MODEL, "variables": {}, "commands": [["llama-bench", "-p", "0"]], "bandwidth": 1e12}
-    report = make_report("throughput", None, **setup, **results, rows=rows) | changes
-    (project / RESULTS / "a.json").write_text(json.dumps(report))
+    (project / RESULTS / name).write_text(json.dumps(make_report(check, None, **setup | {"variables": {}} | results)))
+
+
+def write_served(project, problems=(), speedup=4.0, **changes):
+    figures = [Figure("first token", TIME, [8, 2, 8], speedup), Figure("output", RATE, [90, 400, 110], speedup)]
+    loads = [LoadResult(Load(32, 1000, 128, 32, 32), figures, None)]
+    sweep = SweepReport("clients", ("-np", "32"), ["stock", "FlashRT", "stock"], [], loads, list(problems))
+    write_file(project, "b.json", "served", **{"model": MODEL, "window": None, "sweeps": [sweep]} | changes)
+
+
+def generated(project, marker):
+    """The outcome of an update with this one block in the README, and the README without its spaces."""
+    (project / "README.md").write_text(f"<!-- results: {marker} -->\n{CLOSING}\n")
+    return update(project), (project / "README.md").read_text().replace(" ", "")
 
 
 @pytest.fixture
@@ -72,6 +95,49 @@ def test_blocks_follow_the_results_and_the_rest_stays(project):
     write_result(project, flashrt=400.0)
     done = update(project, "--check")
     assert (done.exit_code, done.stdout.count("out of date")) == (1, 3)
+
+
+def test_one_block_takes_swept_and_served_rates(project):
+    write_served(project)
+    _, readme = generated(project, 'tables a.json b.json "Served*" "*depth 0"')
+    assert readme.index("|32|100.0|400.0|4.00x|+300%|20.0%,onerun|unknown|") < readme.index("|0|100.0|300.0|")
+    assert "llama-bench-p0\nllama-server-np32" in readme
+    assert "firsttoken" not in readme and "4,096" not in readme
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"problems": ["tokens differ"]}, "a run that failed"),
+        ({"speedup": None}, "timed nothing"),
+        ({"window": "qkv"}, "not with stock"),
+        ({"model": "other.gguf"}, "another model or setup"),
+        ({"variables": {"FRT_ATTNDEC": "1"}}, "another model or setup"),
+    ],
+)
+def test_a_served_result_that_does_not_belong_is_refused(project, changes, cause):
+    write_served(project, **changes)
+    done, _ = generated(project, "headline a.json b.json")
+    assert (done.exit_code, cause in done.stderr) == (2, True), done.stderr
+
+
+def test_a_block_of_single_products(project):
+    timings = (Timing(50e-6, 1e-3, 10**8), Timing(200e-6, 5e-3, 10**8))
+    rows = [KernelRow(Shape(part, 1000, 5000, 2000), ["p_matmul"], *timings, None) for part in ("qkv", "ffn")]
+    write_file(project, "k.json", "kernel-bench", rows=rows)
+    _, readme = generated(project, 'kernels k.json "qkv-*"')
+    assert "|qkv-1000x5000x2000|p_matmul|50.0|400.0|2.00|200.0|4.00x|||1.0e-03|5.0e-03|" in readme
+    assert "ffn" not in readme and "randomoperandsonMade-upGPU" in readme
+    assert "is not version 1 of ggml-flashrt/kernel-bench" in generated(project, "kernels a.json")[0].stderr
+
+    write_file(project, "k.json", "kernel-bench", rows=[replace(rows[0], windows=["<b>"])])
+    assert "no product has" in generated(project, "kernels k.json")[0].stderr
+
+
+def test_random_weights_are_named(project):
+    assert "randomweights" not in generated(project, "headline a.json")[1]
+    write_result(project, random_weights=True)
+    assert "(randomweights)onMade-upGPU" in generated(project, "headline a.json")[1]
 
 
 def test_a_models_name_stays_text(project):
