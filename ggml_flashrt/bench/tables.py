@@ -31,6 +31,10 @@ def describe_floor(bandwidth: float) -> str:
     return f"The floor reads a step's weights and KV cache once, at {bandwidth / 1e12:.2f} TB/s."
 
 
+def describe_model(name: str, random_weights: bool) -> str:
+    return f"{name} (random weights)" if random_weights else name
+
+
 def printable(name: str) -> str:
     """A file's name may hold control characters, and bytes that are not UTF-8. No page or picture can."""
     return "".join(character if character.isprintable() else "\N{REPLACEMENT CHARACTER}" for character in name)

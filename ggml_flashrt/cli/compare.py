@@ -7,7 +7,7 @@ import click
 from ggml_flashrt.bench.plot import can_plot
 from ggml_flashrt.bench.runner import measure, peak_bandwidth
 from ggml_flashrt.bench.sweeps import Sweep, batched_sweep, depth_sweep, prefill_sweep
-from ggml_flashrt.bench.tables import describe_floor, format_tables, printable
+from ggml_flashrt.bench.tables import describe_floor, describe_model, format_tables, printable
 from ggml_flashrt.checks.identity.cases import COMPARE_CASES, QUICK_CASES
 from ggml_flashrt.checks.identity.check import IdentityOptions, check_identity
 from ggml_flashrt.checks.identity.verdict import format_results
@@ -70,7 +70,8 @@ def compare(
     if model is None:
         preset = fitting_preset(rig.builds.free_device_bytes)
         model = check_model(preset_model(preset))
-    name = printable(preset or model.files[0].name) + " (random weights)" * has_random_weights(model)
+    random_weights = has_random_weights(model)
+    name = printable(describe_model(preset or model.files[0].name, random_weights))
 
     cases = COMPARE_CASES if devices and not quick else QUICK_CASES
     results = check_identity(rig, model, cases, IdentityOptions(expect=expect, serial=serial))
@@ -82,7 +83,7 @@ def compare(
         "windows_ran": comparison.windows_ran,
         "model": model.files[0].name,
         "preset": preset,
-        "random_weights": has_random_weights(model),
+        "random_weights": random_weights,
         "cases": results,
         "commands": comparison.commands,
         "bandwidth": comparison.bandwidth,

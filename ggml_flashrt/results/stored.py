@@ -15,7 +15,7 @@ from ggml_flashrt.bench.kernels.timing import Timing
 from ggml_flashrt.bench.runner import Row, Speed
 from ggml_flashrt.bench.served.verdict import RATE
 from ggml_flashrt.bench.sweeps import Point
-from ggml_flashrt.bench.tables import printable
+from ggml_flashrt.bench.tables import describe_model, printable
 from ggml_flashrt.checks.report import FORMAT_VERSION
 from ggml_flashrt.checks.text import read_text_file
 from ggml_flashrt.errors import UserError
@@ -75,8 +75,8 @@ def _read(path: Path, readers: Mapping[str, Callable[[Report], Iterator[AnyRow]]
 def _model(report: Report) -> str:
     if report["format"].endswith("/kernel-bench"):
         return "random operands"
-    random = report.get("preset") or report.get("random_weights")
-    return f"{report.get('preset') or report['model']}{' (random weights)' if random else ''}"
+    preset = report.get("preset")
+    return describe_model(preset or report["model"], bool(preset or report.get("random_weights")))
 
 
 def _setup(report: Report) -> str:
