@@ -65,6 +65,22 @@ def prefill(session):
         assert session.decode([1] * count) == 0
 
 
+def decode_alone(session):
+    """One token a batch, across the padding of the cache, then with a hole, a neighbour and a shorter sequence."""
+    session.decode([0] * 250)
+    changes = (
+        lambda: None,
+        lambda: session.remove(0, session.length(0) - 12),
+        lambda: session.remove(0, 5, 9),
+        lambda: session.decode([1] * 3),
+        lambda: session.remove(1),
+    )
+    for change in changes:
+        change()
+        for _ in range(10):
+            assert session.decode([0]) == 0
+
+
 def decode_together(session):
     """Unequal lengths, all past the window, with sequences that pause, shrink and start again."""
     for sequence in range(SEQUENCES):
@@ -131,6 +147,7 @@ def cases(llama):
         mode = "unified" if unified else "split"
         settings = {"kv_unified": unified}
         yield f"prefill-{mode}", prefill, settings
+        yield f"alone-{mode}", decode_alone, settings
         yield f"decode-{mode}", decode_together, settings
         yield f"serve-{mode}", serve, settings
         yield f"fork-{mode}", lambda session, unified=unified: fork(session, unified), settings
