@@ -27,8 +27,17 @@ struct Splitting {
     int group_heads = 0;
 };
 
+// A part of a later layer's cache, to be fetched into L2 while the short kernels in between leave DRAM idle.
+struct ReadAhead {
+    static constexpr int kPieceBytes = 16 << 10;
+
+    const char *k = nullptr, *v = nullptr;
+    int pieces = 0; // of each
+};
+
 struct AttentionArgs {
     static constexpr int kSplitCells = 256; // fixed, so that a sequence's sums do not depend on the others
+    static constexpr int kLongCells = 4096; // from here on, a lone query's time goes to streaming the cache
     static constexpr int kTileCells = 64, kMostTiles = 8192, kRunRows = 128;
 
     int head_size; // 64 or 128
@@ -47,6 +56,7 @@ struct AttentionArgs {
     size_t q_query_stride = 0, mask_query_stride = 0;
     Splitting splitting;
     bool mask_is_input = false; // no kernel writes it
+    ReadAhead ahead;            // only for a lone query
 
     // Decode's scratch, [sequences][heads][splits]: each split's unnormalized output, and its largest score and sum.
     float * partial_out = nullptr;

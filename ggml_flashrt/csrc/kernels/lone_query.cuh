@@ -12,6 +12,7 @@ constexpr int kTileCells = Splitting::kTileCells;
 struct SplitLaunch : LoneQueryArgs {
     int ratio, group_heads; // query heads for each KV head, and in a block
     bool clustered;         // a group's blocks join their splits themselves
+    Eviction eviction;      // of the cache
 };
 
 struct HeadGroup {
@@ -52,7 +53,7 @@ public:
     // `side` is 0 for K and 1 for V.
     __device__ CellBuffer(const SplitLaunch & args, int side, int kv_head, Rows & rows,
                           const FreshHeads<kHeadSize> & fresh)
-        : rows_(rows), fresh_(fresh[side]) {
+        : rows_(rows), fresh_(fresh[side]), eviction_(args.eviction) {
         const KvCache & cache = side ? args.v : args.k;
         const int64_t * stored = args.unfinished.ops[1 + side].cache_rows;
         head_ = cache.data + kv_head * cache.head_stride + threadIdx.x % kPieces * 16;
@@ -70,7 +71,7 @@ public:
             for (int first = 0; first < kCells; first += 32 / kPieces) {
                 const int row = first + threadIdx.x % 32 / kPieces, cell = __shfl_sync(kAllLanes, mine, row);
                 copy_or_zero_async(&piece(row, threadIdx.x % kPieces), head_ + size_t(uint32_t(max(cell, 0))) * stride_,
-                                   cell >= 0);
+                                   cell >= 0, eviction_);
             }
         }
         commit_copies();
@@ -96,6 +97,7 @@ private:
 
     Rows & rows_;
     const uint4 * fresh_;
+    const Eviction & eviction_;
     const char * head_;
     uint32_t stride_;
     int fresh_cell_;

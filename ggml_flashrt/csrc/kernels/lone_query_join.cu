@@ -34,7 +34,9 @@ void launch_splits(const Queue & queue, void (*kernel)(SplitLaunch), int threads
     const int ratio = args.heads / args.kv_heads;
     const dim3 grid(args.splitting.count, ceil_div(ratio, group_heads), args.kv_heads);
     const bool clustered = args.splitting.count <= queue.device.cluster_blocks();
-    launch(queue, kernel, grid, threads, shared_bytes, SplitLaunch{args, ratio, group_heads, clustered}, clustered);
+    const Eviction eviction = args.cells < AttentionArgs::kLongCells ? Eviction::normal : Eviction::first;
+    launch(queue, kernel, grid, threads, shared_bytes, SplitLaunch{args, ratio, group_heads, clustered, eviction},
+           clustered);
     if (!clustered) {
         launch(queue, args.splitting.form == Splitting::vector ? join_parts<true> : join_parts<false>,
                dim3(args.head_size / 32, args.heads), kJoinThreads, 16 * kSlicePieces * args.splitting.count, args);

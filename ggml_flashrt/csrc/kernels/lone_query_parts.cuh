@@ -7,39 +7,67 @@
 
 namespace flashrt::one_token {
 
-// Joins one value of a head's parts, which lie kStride floats apart, in the order of the form's own kernel.
+// Joins one value of a head's parts, which lie kStride floats apart, in the order of the form's own kernel. A whole
+// warp calls this for one head. Each lane finds the factors of one part in 32, so that only the sums form a chain.
 template <bool kVector, int kStride>
 __device__ __forceinline__ float join(const float * values, const float * stats, int count) {
-    constexpr int kTogether = 4;
+    constexpr int kTogether = 8;
+    const int lane = threadIdx.x % 32;
     const auto stats_of = [&](int part) {
         return part < count ? *reinterpret_cast<const float2 *>(stats + part * kStride) : float2{kNoScore, 0.0f};
     };
     float top = kNoScore, value = 0.0f, total = 0.0f;
+    if constexpr (kVector) {
 #pragma unroll 1
-    for (int first = 0; kVector && first < count; first += kTogether) {
-#pragma unroll
-        for (int i = 0; i < kTogether; ++i) {
-            top = fmaxf(top, stats_of(first + i).x);
+        for (int part = lane; part < count; part += 32) {
+            top = fmaxf(top, stats_of(part).x);
         }
+        top = warp_max(top);
     }
-#pragma unroll 2
-    for (int first = 0; first < count; first += kTogether) {
+#pragma unroll 1
+    for (int first = 0; first < count; first += 32) {
+        const float2 own = stats_of(first + lane);
+        float own_kept = 1.0f, own_gain = __expf(own.x - top);
+        if constexpr (!kVector) {
+            float so_far = fmaxf(top, own.x);
 #pragma unroll
-        for (int part = first; part < first + kTogether; ++part) {
-            const float2 its = stats_of(part);
-            const float its_value = part < count ? values[part * kStride] : -0.0f; // which changes no bit
-            if constexpr (kVector) {
-                const float gain = __expf(its.x - top);
-                value = fmaf(gain, its_value, value);
-                total = fmaf(gain, its.y, total);
-            } else {
-                const float kept = raise_top(top, its.x), gain = fade(its.x - top);
-                value = fmaf(kept, value, gain * its_value);
-                total = fmaf(kept, total, gain * its.y);
+            for (int step = 1; step < 32; step *= 2) {
+                so_far = fmaxf(so_far, __shfl_up_sync(kAllLanes, so_far, step));
+            }
+            const float before = __shfl_up_sync(kAllLanes, so_far, 1);
+            own_kept = fade((lane ? before : top) - so_far);
+            own_gain = fade(own.x - so_far);
+            top = __shfl_sync(kAllLanes, so_far, 31);
+        }
+#pragma unroll 1
+        for (int start = first; start < min(first + 32, count); start += kTogether) {
+#pragma unroll
+            for (int i = 0; i < kTogether; ++i) {
+                const int part = start + i;
+                const float stored = values[min(part, count - 1) * kStride];
+                const float its_value = part < count ? stored : -0.0f; // which changes no bit
+                const float gain = __shfl_sync(kAllLanes, own_gain, part), sum = __shfl_sync(kAllLanes, own.y, part);
+                if constexpr (kVector) {
+                    value = fmaf(gain, its_value, value);
+                    total = fmaf(gain, sum, total);
+                } else {
+                    const float kept = __shfl_sync(kAllLanes, own_kept, part);
+                    value = fmaf(kept, value, gain * its_value);
+                    total = fmaf(kept, total, gain * sum);
+                }
             }
         }
     }
     return value * reciprocal(total);
+}
+
+// One warp of each block calls this, and asks for its share of the pieces.
+__device__ __forceinline__ void read_ahead(const ReadAhead & ahead) {
+    const int blocks = gridDim.x * gridDim.y * gridDim.z, lane = threadIdx.x % 32;
+    const int block = blockIdx.x + gridDim.x * (blockIdx.y + gridDim.y * blockIdx.z);
+    for (int piece = block + lane / 2 * blocks; piece < ahead.pieces; piece += 16 * blocks) {
+        prefetch((lane % 2 ? ahead.v : ahead.k) + piece * ReadAhead::kPieceBytes, ReadAhead::kPieceBytes);
+    }
 }
 
 // Takes a block's parts to where they are joined: scratch, or in a cluster the block of split (head % splits).
@@ -92,6 +120,9 @@ public:
 
     // All threads call this last.
     __device__ __forceinline__ void close() const {
+        if (args_.clustered && threadIdx.x >= blockDim.x - 32) {
+            read_ahead(args_.ahead); // any sooner, it would hold up the next kernel's weights
+        }
         for (int item = threadIdx.x; args_.clustered && item < inbox_.heads * kHeadSize; item += blockDim.x) {
             const int head = item / kHeadSize * gridDim.x, place = item % kHeadSize;
             inbox_.landed.wait();

@@ -65,6 +65,9 @@ __device__ __forceinline__ uint32_t shared_address(const void * shared) {
     return __cvta_generic_to_shared(shared);
 }
 
+// How L2 treats what a copy brings in. What is read once for each step should not push activations and code out.
+enum class Eviction : uint64_t { normal = 0x1000000000000000, first = 0x12f0000000000000 };
+
 // Global to shared, 16 bytes, past L1 and without holding a register.
 __device__ __forceinline__ void copy_async(void * shared, const void * global) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)), "l"(global) : "memory");
@@ -76,9 +79,9 @@ __device__ __forceinline__ void copy_pair_async(void * shared, const void * glob
 }
 
 // 16 bytes, or zeros if nothing is `wanted`.
-__device__ __forceinline__ void copy_or_zero_async(void * shared, const void * global, bool wanted) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global),
-                 "r"(wanted ? 16 : 0)
+__device__ __forceinline__ void copy_or_zero_async(void * shared, const void * global, bool wanted, Eviction eviction) {
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(shared_address(shared)),
+                 "l"(global), "r"(wanted ? 16 : 0), "l"(uint64_t(eviction))
                  : "memory");
 }
 

@@ -92,11 +92,9 @@ public:
             bytes = (bytes + 15) & ~15u;
             asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
                          : "memory");
-            // A weight is read once for each step, so it should not push activations and code out of L2.
-            constexpr uint64_t kEvictFirst = 0x12f0000000000000;
             asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], "
                          "%2, [%3], %4;" ::"r"(shared_address(shared)),
-                         "l"(global), "r"(bytes), "r"(shared_address(this)), "l"(kEvictFirst)
+                         "l"(global), "r"(bytes), "r"(shared_address(this)), "l"(uint64_t(Eviction::first))
                          : "memory");
         }
 #else

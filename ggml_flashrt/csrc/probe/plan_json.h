@@ -64,11 +64,12 @@ JSON_FIELDS(HeadOps, head_size, norm, rope, out, cache_rows, cache_row_bytes)
 JSON_FIELDS(HeadsArgs, in, heads, ops, tokens)
 JSON_FIELDS(GivenIds, ids, stride, slots, experts)
 JSON_FIELDS(KvCache, data, cell_stride, head_stride, sequence_stride)
+JSON_FIELDS(ReadAhead, k, v, pieces)
 JSON_FIELDS(ProjectionPlan, tokens, x, row_per_slot, matrix, given, merge)
 JSON_FIELDS(NormedPlan, tokens, x, norm, normed, matrices, heads, has_heads)
 JSON_FIELDS(FfnPlan, tokens, x, norm, router, gating, given, given_weights, dense, routed, merge)
 JSON_FIELDS(AttentionArgs, head_size, heads, kv_heads, sequences, cells, scale, q, q_head_stride, q_sequence_stride, k,
-            v, mask, mask_stride, rows, sinks, out, queries, q_query_stride, mask_query_stride)
+            v, mask, mask_stride, rows, sinks, out, queries, q_query_stride, mask_query_stride, ahead)
 JSON_FIELDS(TracedRows, exact, staged)
 JSON_FIELDS(Trace, input, products, logits, ids, weights, dense_hidden, routed_hidden, shared_part, routed_parts)
 

@@ -16,7 +16,7 @@ const std::vector<Window> & window_table() {
         {"lmhead",      exact,     1, 1, 1,   match_lmhead,    "final norm and the LM head"},
         {"qkv",         exact,     1, 1, 1,   match_qkv,       "norm and the Q, K and V projections"},
         {"qkrope",      exact,     1, 1, 1,   nullptr,         "Q/K norm, RoPE and the KV store"},
-        {"attndec",     approximate, 1, 1, 1, match_attention, "attention for one token, summed in F32 on tensor cores"},
+        {"attndec",     approximate, 1, 1, 1, match_attention, "attention for one token, always summed in F32"},
         {"attn",        exact,     1, 1, 1,   match_attention, "attention for one token, split as stock splits it"},
         {"oproj",       exact,     1, 1, 1,   match_oproj,     "a projection and its residual"},
         {"matvec",      exact,     1, 1, 1,   match_matvec,    "any NVFP4 MUL_MAT, with scale and bias"},

@@ -18,10 +18,37 @@ static bool split_like_stock(const Walk & walk, Tensor node, AttentionArgs & arg
 }
 
 static bool split_lone_query(const Walk & walk, Tensor node, AttentionArgs & args) {
-    const int to_fill_gpu = std::max(2 * walk.site().device.sm_count / args.head_groups(), 1);
-    args.splitting = {Splitting::mma_f32, std::min(to_fill_gpu, args.cells / Splitting::kTileCells)};
-    return (!walk.site().exact || split_like_stock(walk, node, args)) &&
-           (args.splitting.count <= Splitting::kMostSplits || walk.decline("there are too many splits"));
+    if (walk.site().exact && !split_like_stock(walk, node, args)) {
+        return false;
+    }
+    if (!walk.site().exact) {
+        // The vector form sums in F32 too, and is the quicker one on a short cache.
+        args.splitting = args.cells < AttentionArgs::kLongCells ? walk.site().stock_splitting(node, args) : Splitting();
+        if (args.splitting.form != Splitting::vector) {
+            const int to_fill_gpu = std::max(2 * walk.site().device.sm_count / args.head_groups(), 1);
+            args.splitting = {Splitting::mma_f32, std::min(to_fill_gpu, args.cells / Splitting::kTileCells)};
+        }
+    }
+    return args.splitting.count <= Splitting::kMostSplits || walk.decline("there are too many splits");
+}
+
+// Each of the last few short attentions before a long one reads a slice of the long one's cache ahead.
+static ReadAhead plan_read_ahead(const Walk & walk) {
+    constexpr int kSlices = 3, kSlicePieces = (3 << 20) / ReadAhead::kPieceBytes; // more does not stay in an H100's L2
+    const ggml_cgraph & graph = *walk.site().graph;
+    for (int index = walk.last() + 1, slice = 0; index < graph.n_nodes && slice < kSlices; ++index) {
+        Tensor node = graph.nodes[index], k = node->src[1], v = node->src[2], mask = node->src[3];
+        if (node->op != GGML_OP_FLASH_ATTN_EXT) {
+            continue;
+        }
+        const int first = slice++ * kSlicePieces, offset = first * ReadAhead::kPieceBytes;
+        if (mask && mask->ne[0] >= AttentionArgs::kLongCells && is_aligned(k) && is_aligned(v)) {
+            const auto bytes = [&](Tensor t) { return std::min(mask->ne[0] * t->nb[1], ggml_nbytes(t)); };
+            const int pieces = std::min(bytes(k), bytes(v)) / ReadAhead::kPieceBytes;
+            return {data_of<char>(k) + offset, data_of<char>(v) + offset, std::clamp(pieces - first, 0, kSlicePieces)};
+        }
+    }
+    return {};
 }
 
 // Stock spreads a long cache evenly over the SMs, and this kernel does so only with its tiles of rows.
@@ -105,6 +132,9 @@ bool match_attention(Walk & walk, Plan & plan) {
         }
     } else if (!(args.queries == 1 ? suits_decode : suits_prefill)(walk, args)) {
         return false;
+    }
+    if (tokens == 1 && cells < AttentionArgs::kLongCells) {
+        args.ahead = plan_read_ahead(walk);
     }
     plan = args;
     return walk.seal({node});
