@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ggml_flashrt.cache import CACHE_VARIABLE
 from ggml_flashrt.console import notice
+from ggml_flashrt.host.binding import LIBRARY_VARIABLE
 from ggml_flashrt.host.build import PREBUILT_VARIABLE
 from ggml_flashrt.host.builds import Builds, library_path
 from ggml_flashrt.host.probe import Probe, Window
@@ -20,7 +21,7 @@ DISABLE_ALL = "GGML_CUDA_FLASHRT_DISABLE"
 VOIDING_PREFIXES = ("FRT_", "GGML_FLASHRT_", "GGML_CUDA_FLASHRT_", "LLAMA_ARG_", "TEST_ARG_")
 HOST_PREFIXES = ("GGML_", "LLAMA_", "CUDA_VISIBLE_DEVICES")
 SECRETS = ("LLAMA_API_KEY",)  # a check would print and record it, and its own servers would ask for it
-LOCATIONS = (CACHE_VARIABLE, PREBUILT_VARIABLE)
+LOCATIONS = (CACHE_VARIABLE, PREBUILT_VARIABLE, LIBRARY_VARIABLE)  # they change no result
 
 
 def ignored_variables() -> list[str]:

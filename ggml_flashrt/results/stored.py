@@ -17,6 +17,7 @@ from ggml_flashrt.bench.served.verdict import RATE
 from ggml_flashrt.bench.sweeps import Point
 from ggml_flashrt.bench.tables import describe_model, printable
 from ggml_flashrt.checks.report import FORMAT_VERSION
+from ggml_flashrt.checks.rig import LOCATIONS
 from ggml_flashrt.checks.text import read_text_file
 from ggml_flashrt.errors import UserError
 
@@ -85,7 +86,7 @@ def _setup(report: Report) -> str:
         f"CUDA {report['cuda']}",
         f"llama.cpp {report['host']}",
         f"overlay {report['overlay_sha256'][:12]}",
-        *(f"{name}={value}" for name, value in dict(report["variables"]).items()),
+        *(f"{name}={value}" for name, value in dict(report["variables"]).items() if name not in LOCATIONS),
     ]
     return ", ".join(parts)
 

@@ -1,8 +1,10 @@
 import json
+import os
 from pathlib import Path
 
 from ggml_flashrt.checks.report import write_progress, write_report
 from ggml_flashrt.checks.rig import Rig
+from ggml_flashrt.host.binding import LIBRARY_VARIABLE
 from ggml_flashrt.host.pin import read_pin
 
 
@@ -23,6 +25,11 @@ def test_a_result_names_its_origin_and_no_path(host, tmp_path, monkeypatch):
     assert str(host.root) not in text
     assert (report["host"], len(report["overlay_sha256"])) == (read_pin().commit, 64)
     assert (report["cuda"] is not None, report["driver"] is not None) == (host.has_cuda, bool(report["gpus"]))
+
+
+def test_loading_the_binding_adds_no_variable_to_a_result(host, llama):
+    assert LIBRARY_VARIABLE in os.environ
+    assert LIBRARY_VARIABLE not in Rig(host).variables()
 
 
 def test_progress_leaves_an_earlier_result_whole_and_ends_with_the_check(host, tmp_path):

@@ -121,6 +121,12 @@ def test_a_served_result_that_does_not_belong_is_refused(project, changes, cause
     assert (done.exit_code, cause in done.stderr) == (2, True), done.stderr
 
 
+def test_where_the_library_lay_is_no_part_of_the_setup(project):
+    write_served(project, variables={"LLAMA_CPP_LIB_PATH": "flashrt"})
+    done, readme = generated(project, "headline b.json a.json")
+    assert (done.exit_code, "LLAMA" in readme) == (0, False), done.stderr
+
+
 def test_a_block_of_single_products(project):
     timings = (Timing(50e-6, 1e-3, 10**8), Timing(200e-6, 5e-3, 10**8))
     rows = [KernelRow(Shape(part, 1000, 5000, 2000), ["p_matmul"], *timings, None) for part in ("qkv", "ffn")]
