@@ -14,12 +14,9 @@ set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
 foreach(part IN ITEMS COMMON TESTS TOOLS SERVER)
     set(LLAMA_BUILD_${part} ON CACHE BOOL "")
 endforeach()
-set(LLAMA_OPENSSL OFF CACHE BOOL "")
 set(LLAMA_USE_PREBUILT_UI OFF CACHE BOOL "")
 set(GGML_NATIVE OFF CACHE BOOL "")
 set(GGML_RPC ON CACHE BOOL "")
-set(GGML_CUDA_NCCL OFF CACHE BOOL "")
-set(GGML_CUDA_FA_QUANTS "f16-f16;q8_0-q8_0" CACHE STRING "")
 # libcuda belongs to the driver, which a build machine may lack.
 string(APPEND CMAKE_EXE_LINKER_FLAGS " -Wl,--allow-shlib-undefined")
 
