@@ -11,9 +11,9 @@ import numpy as np
 from tabulate import tabulate
 
 from ggml_flashrt.bench.cupti import Launch, Tracer
-from ggml_flashrt.checks.process import call_in_process
-from ggml_flashrt.checks.rig import Rig
 from ggml_flashrt.host.binding import Model, load_binding, load_model
+from ggml_flashrt.host.process import call_in_process
+from ggml_flashrt.host.rig import Rig
 
 # With overlapping launches, a kernel's time would include its wait for the one before it.
 ONE_BY_ONE = {"GGML_CUDA_DISABLE_GRAPHS": "1", "GGML_CUDA_PDL": "0"}

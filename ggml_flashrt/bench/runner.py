@@ -10,10 +10,10 @@ import click
 
 from ggml_flashrt.bench.floor import floor_speed
 from ggml_flashrt.bench.sweeps import Point, Sweep
-from ggml_flashrt.checks.rig import Rig, describe_exit
 from ggml_flashrt.console import notice
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.host.driver import installed_gpus
+from ggml_flashrt.host.rig import Rig, describe_exit
 from ggml_flashrt.models.inspect import Model
 
 

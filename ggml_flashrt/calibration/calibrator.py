@@ -8,11 +8,11 @@ from gguf import Keys
 from ggml_flashrt.calibration import spec, store
 from ggml_flashrt.calibration.samples import Sample, stratified_samples, take_samples
 from ggml_flashrt.calibration.scales import Calibration, Key, percentile_to_drop_one, samples_to_drop_one
-from ggml_flashrt.checks.text import mixed_text
 from ggml_flashrt.console import notice
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.host.build import BuildRequest
 from ggml_flashrt.models.inspect import Model, check_model
+from ggml_flashrt.text import mixed_text
 
 SEQUENCE_LENGTH = 512
 PERCENTILE = 99.9

@@ -7,8 +7,8 @@ from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
-from ggml_flashrt.checks.text import read_text_file
 from ggml_flashrt.errors import UserError
+from ggml_flashrt.text import read_text_file
 
 Sample = str | Sequence[int]  # text, or token ids
 Item = TypeVar("Item")

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from tabulate import tabulate
 
-from ggml_flashrt.checks.rig import Rig, describe_exit
-from ggml_flashrt.checks.stats import STATS_ON, fire_counts, format_counts
 from ggml_flashrt.console import notice
+from ggml_flashrt.host.rig import Rig, describe_exit
+from ggml_flashrt.host.stats import STATS_ON, fire_counts, format_counts
 
 WINDOW_OF = {"MUL_MAT": "matvec", "MUL_MAT_ID": "matvec_id"}
 NO_CACHE = {"GGML_CUDA_FLASHRT_NO_CACHE": "1"}

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from ggml_flashrt.checks.reference_lines import Findings, RunResult
 from ggml_flashrt.checks.reference_runs import ATTENTION_WINDOW, Run, attention_run, perplexity_run
-from ggml_flashrt.checks.rig import Rig, describe_exit
 from ggml_flashrt.console import notice
 from ggml_flashrt.errors import UserError
+from ggml_flashrt.host.rig import Rig, describe_exit
 from ggml_flashrt.models.inspect import Model
 
 CHARACTERS_A_TOKEN = 16  # generous

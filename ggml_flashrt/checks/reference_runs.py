@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ggml_flashrt.checks.identity.expected import expected_windows
-from ggml_flashrt.checks.rig import Rig
 from ggml_flashrt.host.probe import Probe
+from ggml_flashrt.host.rig import Rig
 from ggml_flashrt.models.inspect import Model
 
 COMMON_ARGUMENTS = "-ngl 99 -fa on -ctk f16 -ctv f16"

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from ggml_flashrt import __version__
-from ggml_flashrt.checks.rig import Rig
 from ggml_flashrt.console import notice
 from ggml_flashrt.files import atomic_output
 from ggml_flashrt.host.provenance import provenance
+from ggml_flashrt.host.rig import Rig
 
 FORMAT_VERSION = 1
 

@@ -9,11 +9,11 @@ from ggml_flashrt.calibration.report import report_lines, shortfalls
 from ggml_flashrt.calibration.samples import read_documents, stratified_samples
 from ggml_flashrt.calibration.spec import format_spec
 from ggml_flashrt.calibration.store import DEFAULT_FOLDER, FOLDER_VARIABLE
-from ggml_flashrt.checks.text import mixed_text
 from ggml_flashrt.cli.options import PATH, POSITIVE, build_options
 from ggml_flashrt.console import notice
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.host.build import BuildRequest
+from ggml_flashrt.text import mixed_text
 
 
 @click.command(context_settings={"show_default": True})

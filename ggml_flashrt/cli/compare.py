@@ -13,7 +13,6 @@ from ggml_flashrt.checks.identity.check import IdentityOptions, check_identity
 from ggml_flashrt.checks.identity.verdict import format_results
 from ggml_flashrt.checks.preset_model import fitting_preset, preset_model
 from ggml_flashrt.checks.report import make_report, write_progress, write_report
-from ggml_flashrt.checks.rig import Rig
 from ggml_flashrt.cli.entry import conclude
 from ggml_flashrt.cli.options import (
     NO_GPU,
@@ -26,6 +25,7 @@ from ggml_flashrt.cli.options import (
 )
 from ggml_flashrt.console import notice
 from ggml_flashrt.errors import UserError
+from ggml_flashrt.host.rig import Rig
 from ggml_flashrt.models.inspect import Model, check_model
 from ggml_flashrt.models.synth import has_random_weights
 from ggml_flashrt.results.page import Comparison, write_page

@@ -11,7 +11,7 @@ import click
 from ggml_flashrt.cli.entry import conclude
 from ggml_flashrt.cli.options import PATH, build_options
 from ggml_flashrt.console import notice
-from ggml_flashrt.doctor.coverage import describe_matching, match_model
+from ggml_flashrt.doctor.coverage import describe_matching
 from ggml_flashrt.doctor.machine import LEAST_ARCH, describe_gpu, describe_machine, require_toolchain
 from ggml_flashrt.doctor.selfcheck.attempt import CouldNotRun
 from ggml_flashrt.doctor.selfcheck.blame import Search
@@ -22,6 +22,7 @@ from ggml_flashrt.host import driver
 from ggml_flashrt.host.build import BuildRequest, ensure_builds
 from ggml_flashrt.host.builds import Builds
 from ggml_flashrt.host.graph import H100, Gpu
+from ggml_flashrt.host.matching import match_model
 from ggml_flashrt.models.inspect import check_model
 
 SWITCH_PREFIXES = ("FRT_", "GGML_FLASHRT_NO_", "GGML_CUDA_")

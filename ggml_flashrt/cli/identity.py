@@ -8,11 +8,11 @@ from ggml_flashrt.checks.identity.cases import CASES, DEFAULT_CASES, QUICK_CASES
 from ggml_flashrt.checks.identity.check import IdentityOptions, check_identity
 from ggml_flashrt.checks.identity.verdict import format_results
 from ggml_flashrt.checks.report import write_progress, write_report
-from ggml_flashrt.checks.text import read_text_file
 from ggml_flashrt.cli.entry import conclude
 from ggml_flashrt.cli.options import NO_GPU, PATH, CheckOptions, check_options, expect_option, serial_option
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.models.inspect import check_model
+from ggml_flashrt.text import read_text_file
 
 
 @click.command(epilog=f"Cases: {', '.join(CASES)}.")

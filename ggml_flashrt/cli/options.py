@@ -9,11 +9,11 @@ from typing import Any
 
 import click
 
-from ggml_flashrt.checks.rig import Rig, ignored_variables
 from ggml_flashrt.console import notice
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.files import require_writable
 from ggml_flashrt.host.build import BuildRequest, ensure_builds
+from ggml_flashrt.host.rig import Rig, ignored_variables
 
 Callback = Callable[..., None]
 PATH = click.Path(path_type=Path)

@@ -11,11 +11,11 @@ from ggml_flashrt.checks.preset_model import preset_model
 from ggml_flashrt.checks.report import write_progress, write_report
 from ggml_flashrt.cli.entry import conclude
 from ggml_flashrt.cli.options import NO_GPU, PATH, CheckOptions, Matching, check_options
+from ggml_flashrt.documents import read_document
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.files import require_writable
 from ggml_flashrt.gates.bindings import read_bindings
 from ggml_flashrt.gates.catalog import format_catalog
-from ggml_flashrt.gates.documents import read_document
 from ggml_flashrt.gates.e2e import EndToEnd
 from ggml_flashrt.gates.golden import golden_path
 from ggml_flashrt.gates.manifest import check_manifest

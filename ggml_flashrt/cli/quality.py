@@ -13,12 +13,12 @@ from ggml_flashrt.checks.quality.tasks.scores import FEWEST_LOST, format_scores,
 from ggml_flashrt.checks.quality.verdict import FEWEST_SAMPLES, format_judgement
 from ggml_flashrt.checks.quality.worker import Job
 from ggml_flashrt.checks.report import write_progress, write_report
-from ggml_flashrt.checks.stats import format_counts
-from ggml_flashrt.checks.text import mixed_text, read_text_file
 from ggml_flashrt.cli.entry import conclude
 from ggml_flashrt.cli.options import NO_GPU, PATH, CheckOptions, check_options, json_option, list_option
 from ggml_flashrt.errors import UserError
+from ggml_flashrt.host.stats import format_counts
 from ggml_flashrt.models.inspect import check_model
+from ggml_flashrt.text import mixed_text, read_text_file
 
 
 @click.group(context_settings={"show_default": True})

@@ -7,11 +7,11 @@ import click
 from ggml_flashrt.checks.host_reference import check_reference
 from ggml_flashrt.checks.reference_lines import format_runs
 from ggml_flashrt.checks.report import write_report
-from ggml_flashrt.checks.text import mixed_text, read_text_file
 from ggml_flashrt.cli.entry import conclude
 from ggml_flashrt.cli.options import PATH, CheckOptions, check_options
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.models.inspect import check_model
+from ggml_flashrt.text import mixed_text, read_text_file
 
 LEAST_TOKENS = 4  # the overlay checks no smaller batch
 

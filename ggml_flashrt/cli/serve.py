@@ -17,9 +17,9 @@ from ggml_flashrt.doctor.selfcheck.check import guard_switches
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.host.build import BuildRequest, ensure_builds
 from ggml_flashrt.host.builds import library_path
-from ggml_flashrt.host.defaults import default_flags
 from ggml_flashrt.host.port import require_free_port
 from ggml_flashrt.models.inspect import check_model
+from ggml_flashrt.serving.defaults import default_flags
 
 
 # -m is not a click option, or click would read llama-server's -md and -mg as -m with a value.

@@ -6,15 +6,15 @@ from pathlib import Path
 import click
 
 from ggml_flashrt.checks.report import write_report
-from ggml_flashrt.checks.rig import describe_exit
 from ggml_flashrt.checks.soak.memory import Gauge
 from ggml_flashrt.checks.soak.traffic import SHORTEST_FOLLOWED, Traffic
 from ggml_flashrt.checks.soak.verdict import find_problems, format_memory, format_tally
-from ggml_flashrt.checks.stats import STATS_ON, fire_counts, format_counts
 from ggml_flashrt.cli.entry import conclude
 from ggml_flashrt.cli.options import NO_GPU, PATH, CheckOptions, check_options
 from ggml_flashrt.errors import UserError
+from ggml_flashrt.host.rig import describe_exit
 from ggml_flashrt.host.server import gpu_flags, running_server
+from ggml_flashrt.host.stats import STATS_ON, fire_counts, format_counts
 from ggml_flashrt.models.inspect import check_model
 
 SECONDS = click.IntRange(1, 7 * 24 * 3600)

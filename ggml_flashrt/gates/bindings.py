@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
 
+from ggml_flashrt.documents import read_document
 from ggml_flashrt.errors import UserError
-from ggml_flashrt.gates.documents import read_document
 from ggml_flashrt.gates.protocols import PROTOCOLS
 from ggml_flashrt.models.presets import PRESETS
 

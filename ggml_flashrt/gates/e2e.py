@@ -7,14 +7,14 @@ from functools import cached_property
 from pathlib import Path
 
 from ggml_flashrt.checks.identity.expected import expected_windows
-from ggml_flashrt.checks.rig import Rig
-from ggml_flashrt.checks.stats import STATS_ON, fire_counts
 from ggml_flashrt.console import notice
+from ggml_flashrt.documents import write_document
 from ggml_flashrt.errors import UserError
-from ggml_flashrt.gates.documents import write_document
 from ggml_flashrt.gates.golden import Golden, describe_setup, differences, read_golden, require_same
 from ggml_flashrt.gates.protocols import PROTOCOLS, Client, Completion, ServerFailure
+from ggml_flashrt.host.rig import Rig
 from ggml_flashrt.host.server import Server, running_server
+from ggml_flashrt.host.stats import STATS_ON, fire_counts
 from ggml_flashrt.models.inspect import Model
 
 PROMPT_TOKENS = {"decode": 1, "batch": 24, "prefill": 160}

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
 
-from ggml_flashrt.checks.rig import Rig
+from ggml_flashrt.documents import read_document
 from ggml_flashrt.errors import UserError
-from ggml_flashrt.gates.documents import read_document
 from ggml_flashrt.gates.protocols import Completion
 from ggml_flashrt.host.binding import load_binding
 from ggml_flashrt.host.pin import read_pin
+from ggml_flashrt.host.rig import Rig
 from ggml_flashrt.models.inspect import Model
 
 

@@ -7,12 +7,12 @@ from pathlib import Path
 from unittest.mock import patch
 
 from ggml_flashrt.checks.preset_model import preset_model
-from ggml_flashrt.checks.rig import Rig
-from ggml_flashrt.doctor.coverage import match_model
 from ggml_flashrt.gates.bindings import GRAPHS, Binding
 from ggml_flashrt.gates.catalog import opt_in_switches
 from ggml_flashrt.host.binding import load_binding
 from ggml_flashrt.host.graph import H100, Matching
+from ggml_flashrt.host.matching import match_model
+from ggml_flashrt.host.rig import Rig
 
 
 def check_manifest(rig: Rig, binding: Binding) -> Iterator[str]:

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from ggml_flashrt.checks.rig import Rig
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.host.binding import binding_dir
 from ggml_flashrt.host.mirror import list_files
 from ggml_flashrt.host.patches import apply_patches, host_patches
 from ggml_flashrt.host.pin import read_pin
+from ggml_flashrt.host.rig import Rig
 from ggml_flashrt.host.tools import require
 
 

@@ -18,9 +18,9 @@ from ggml_flashrt.bench.kernels.table import format_kernels
 from ggml_flashrt.bench.plot import save_plot
 from ggml_flashrt.bench.runner import Row
 from ggml_flashrt.bench.tables import HEADERS, cells, format_tables, printable
-from ggml_flashrt.checks.text import read_text_file
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.results.stored import AnyRow, Stored, read_kernels, read_speeds
+from ggml_flashrt.text import read_text_file
 
 RESULTS = Path("qualification/results")
 PLOT = Path("docs/speed.svg")

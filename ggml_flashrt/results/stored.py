@@ -17,9 +17,9 @@ from ggml_flashrt.bench.served.verdict import RATE
 from ggml_flashrt.bench.sweeps import Point
 from ggml_flashrt.bench.tables import describe_model, printable
 from ggml_flashrt.checks.report import FORMAT_VERSION
-from ggml_flashrt.checks.rig import LOCATIONS
-from ggml_flashrt.checks.text import read_text_file
 from ggml_flashrt.errors import UserError
+from ggml_flashrt.host.rig import LOCATIONS
+from ggml_flashrt.text import read_text_file
 
 PROVENANCE = ("gpus", "driver", "cuda", "host", "overlay_sha256")
 PLAIN_WORDS = re.compile(r"[A-Za-z0-9_, -]+")

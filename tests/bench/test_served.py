@@ -13,9 +13,9 @@ from ggml_flashrt.bench.served.loads import client_sweep, length_sweep
 from ggml_flashrt.bench.served.prompts import make_prompts
 from ggml_flashrt.bench.served.report import format_sweep, report_sweep
 from ggml_flashrt.bench.served.verdict import RATE, TIME, judge
-from ggml_flashrt.checks.rig import Rig
 from ggml_flashrt.host.build import PREBUILT_VARIABLE
 from ggml_flashrt.host.builds import Builds
+from ggml_flashrt.host.rig import Rig
 from ggml_flashrt.host.server import request_json, running_server
 
 SWEEP = length_sweep([24], generated=4, warmups=1, requests=2, flags=["-t", "1"])

@@ -8,8 +8,8 @@ from ggml_flashrt.bench.plot import draw_plot
 from ggml_flashrt.bench.runner import measure
 from ggml_flashrt.bench.sweeps import Point, batched_sweep, depth_sweep, prefill_sweep, prompt_sweep
 from ggml_flashrt.bench.tables import format_tables
-from ggml_flashrt.checks.rig import Rig
 from ggml_flashrt.host.builds import Builds
+from ggml_flashrt.host.rig import Rig
 from ggml_flashrt.models.hyperparameters import hyperparameters
 from ggml_flashrt.models.inspect import Model, check_model
 from ggml_flashrt.models.layout import model_tensors

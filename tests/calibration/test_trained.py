@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from ggml_flashrt.checks.text import mixed_text
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.models import huggingface
+from ggml_flashrt.text import mixed_text
 
 NAME = Path("HuggingFaceTB/SmolLM2-135M-Instruct")
 

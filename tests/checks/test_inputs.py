@@ -3,12 +3,12 @@
 import pytest
 
 from ggml_flashrt.checks.identity.expected import expected_windows
-from ggml_flashrt.checks.rig import Rig
-from ggml_flashrt.checks.stats import fire_counts
-from ggml_flashrt.checks.text import read_text_file
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.host.builds import Builds
+from ggml_flashrt.host.rig import Rig
+from ggml_flashrt.host.stats import fire_counts
 from ggml_flashrt.models.inspect import check_model
+from ggml_flashrt.text import read_text_file
 
 TEXT = "Größe\nzwei\n"
 

@@ -9,8 +9,8 @@ import pytest
 from ggml_flashrt.bench.kernels.shapes import SHAPES, Operands, Shape
 from ggml_flashrt.bench.kernels.table import Row, format_kernels, run_kernels
 from ggml_flashrt.bench.kernels.timing import Timing
-from ggml_flashrt.checks.rig import Rig
-from ggml_flashrt.checks.stats import counts_by_context
+from ggml_flashrt.host.rig import Rig
+from ggml_flashrt.host.stats import counts_by_context
 
 DENSE = Shape("dense", 5, 48, 128)
 UP = Shape("up", 7, 32, 64, experts=8, slots=3)

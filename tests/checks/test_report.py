@@ -3,9 +3,9 @@ import os
 from pathlib import Path
 
 from ggml_flashrt.checks.report import write_progress, write_report
-from ggml_flashrt.checks.rig import Rig
 from ggml_flashrt.host.binding import LIBRARY_VARIABLE
 from ggml_flashrt.host.pin import read_pin
+from ggml_flashrt.host.rig import Rig
 
 
 def test_a_result_names_its_origin_and_no_path(host, tmp_path, monkeypatch):

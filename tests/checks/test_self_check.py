@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 from ggml_flashrt.cache import CACHE_VARIABLE
-from ggml_flashrt.checks.rig import DISABLE_ALL
 from ggml_flashrt.doctor.selfcheck import attempt, blame, check, job
 from ggml_flashrt.doctor.selfcheck.attempt import CouldNotRun, Outcome
 from ggml_flashrt.doctor.selfcheck.blame import EVERYTHING, Search
@@ -15,6 +14,7 @@ from ggml_flashrt.doctor.selfcheck.check import guard_switches
 from ggml_flashrt.doctor.selfcheck.record import latest_record
 from ggml_flashrt.host.builds import Builds
 from ggml_flashrt.host.probe import Probe, Window
+from ggml_flashrt.host.rig import DISABLE_ALL
 
 SHOW_SWITCHES = "print(json.dumps([name for name in os.environ if 'FLASHRT_NO' in name or 'FLASHRT_DIS' in name]))"
 CHECKING = "Checking the windows"

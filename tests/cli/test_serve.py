@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from ggml_flashrt.errors import UserError
-from ggml_flashrt.host.defaults import UBATCH_VARIABLE, default_flags
 from ggml_flashrt.host.port import DEFAULT_PORT, require_free_port
 from ggml_flashrt.models.inspect import check_model
+from ggml_flashrt.serving.defaults import UBATCH_VARIABLE, default_flags
 
 
 def test_serve_becomes_llama_server_on_loopback(host, command_line, tiny_model):

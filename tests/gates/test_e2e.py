@@ -9,14 +9,14 @@ import numpy as np
 import pytest
 
 from ggml_flashrt.checks.preset_model import preset_model
-from ggml_flashrt.checks.rig import Rig
 from ggml_flashrt.cli.qualify import BINDINGS
+from ggml_flashrt.documents import read_document, write_document
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.gates.bindings import read_bindings
-from ggml_flashrt.gates.documents import read_document, write_document
 from ggml_flashrt.gates.e2e import EndToEnd
 from ggml_flashrt.gates.golden import Golden, golden_path
 from ggml_flashrt.host.builds import Builds, Device
+from ggml_flashrt.host.rig import Rig
 from ggml_flashrt.host.server import running_server
 from ggml_flashrt.models.inspect import check_model
 

@@ -6,14 +6,14 @@ from dataclasses import replace
 import pytest
 
 from ggml_flashrt import layout
-from ggml_flashrt.checks.rig import Rig
 from ggml_flashrt.cli.qualify import BINDINGS, PINS
+from ggml_flashrt.documents import read_document
 from ggml_flashrt.gates.bindings import read_bindings
-from ggml_flashrt.gates.documents import read_document
 from ggml_flashrt.gates.golden import Golden
 from ggml_flashrt.gates.manifest import check_manifest
 from ggml_flashrt.gates.pins import Host, Pins, check_pins
 from ggml_flashrt.host.patches import host_patches
+from ggml_flashrt.host.rig import Rig
 
 LLAMA = read_bindings(BINDINGS, ("llama",))["llama"]
 PINNED = read_document(PINS, "pins", Pins)

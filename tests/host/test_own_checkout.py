@@ -11,11 +11,11 @@ from pathlib import Path
 import pytest
 
 from ggml_flashrt import layout
-from ggml_flashrt.checks.stats import STATS_ON, fire_counts
 from ggml_flashrt.host.binding import LIBRARY_VARIABLE, binding_dir
 from ggml_flashrt.host.patches import host_patches
 from ggml_flashrt.host.pin import read_pin
 from ggml_flashrt.host.source import sdist_dir
+from ggml_flashrt.host.stats import STATS_ON, fire_counts
 from ggml_flashrt.host.toolkit import find_toolkit
 from ggml_flashrt.host.tools import prepend_path
 

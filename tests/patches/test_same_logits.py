@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from ggml_flashrt.checks.process import python_path
+from ggml_flashrt.host.process import python_path
 from ggml_flashrt.models.presets import PRESETS
 from ggml_flashrt.models.synth import synthesize
 

@@ -6,12 +6,12 @@ import subprocess
 import pytest
 
 from ggml_flashrt.checks.reference_runs import attention_run, perplexity_run
-from ggml_flashrt.checks.rig import Rig
-from ggml_flashrt.checks.text import mixed_text
 from ggml_flashrt.host.build import PREBUILT_VARIABLE
 from ggml_flashrt.host.builds import Builds
+from ggml_flashrt.host.rig import Rig
 from ggml_flashrt.models.inspect import check_model
 from ggml_flashrt.models.presets import PRESETS
+from ggml_flashrt.text import mixed_text
 
 DENSE = ("qkv", "qkrope", "oproj", "denseffn", "lmhead")
 ONLY_WITH_SWITCHES = """

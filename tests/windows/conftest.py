@@ -4,9 +4,9 @@ from functools import cache
 import pytest
 
 from ggml_flashrt.checks.identity.expected import expected_windows
-from ggml_flashrt.checks.rig import ignored_variables
 from ggml_flashrt.host.graph import H100, load_for_recording, recorded_graph
 from ggml_flashrt.host.probe import Probe
+from ggml_flashrt.host.rig import ignored_variables
 from ggml_flashrt.models.inspect import check_model
 from ggml_flashrt.models.synth import synthesize
 from kit.judges import Verdict

@@ -12,10 +12,10 @@ from gguf.quants import dequantize
 from ggml_flashrt.calibration.emulation import SATURATED
 from ggml_flashrt.calibration.scales import scale_of
 from ggml_flashrt.calibration.store import TENSOR_SAMPLE_BYTES, overlay_fields
-from ggml_flashrt.checks.process import call_in_process
-from ggml_flashrt.checks.rig import Rig
-from ggml_flashrt.checks.stats import STATS_ON, fire_counts
 from ggml_flashrt.host.probe import Probe
+from ggml_flashrt.host.process import call_in_process
+from ggml_flashrt.host.rig import Rig
+from ggml_flashrt.host.stats import STATS_ON, fire_counts
 from kit.fp8 import INPUT_SCALES, compute, input_rows, nearest, stored_weights
 
 pytestmark = pytest.mark.gpu

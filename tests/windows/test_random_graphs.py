@@ -10,10 +10,10 @@ from functools import partial
 import numpy as np
 import pytest
 
-from ggml_flashrt.checks.process import call_in_process
 from ggml_flashrt.checks.reference_runs import REFERENCE_ON
-from ggml_flashrt.checks.rig import Rig
-from ggml_flashrt.checks.stats import STATS_ON, fire_counts
+from ggml_flashrt.host.process import call_in_process
+from ggml_flashrt.host.rig import Rig
+from ggml_flashrt.host.stats import STATS_ON, fire_counts
 from kit import recipes
 from kit.cases import LARGE_VALUES
 from kit.judges import agrees_with_reference, same_bits

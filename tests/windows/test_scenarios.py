@@ -5,13 +5,13 @@ from functools import partial
 
 import pytest
 
-from ggml_flashrt.checks.process import call_in_process
 from ggml_flashrt.checks.reference_runs import REFERENCE_ON
-from ggml_flashrt.checks.rig import Rig
-from ggml_flashrt.checks.stats import STATS_ON, fire_counts
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.host.graph import load_for_recording, recorded_graph
 from ggml_flashrt.host.probe import Probe
+from ggml_flashrt.host.process import call_in_process
+from ggml_flashrt.host.rig import Rig
+from ggml_flashrt.host.stats import STATS_ON, fire_counts
 from kit import scenarios
 from kit.adapters import Adapters, write_lora
 from kit.cases import FLINT, LLAMA

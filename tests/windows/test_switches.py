@@ -2,8 +2,8 @@
 
 import pytest
 
-from ggml_flashrt.checks.rig import DISABLE_ALL
 from ggml_flashrt.host.probe import Probe
+from ggml_flashrt.host.rig import DISABLE_ALL
 from kit.cases import FLINT, MANY_EXPERTS, PLAIN
 from kit.matchings import form, full_counts, products_left, reasons, swallowed
 

@@ -8,9 +8,9 @@ from tabulate import tabulate
 
 from ggml_flashrt.bench.kernels.shapes import Shape
 from ggml_flashrt.bench.kernels.timing import Timing, time_cublas, time_products
-from ggml_flashrt.checks.process import call_in_process
-from ggml_flashrt.checks.rig import Rig
-from ggml_flashrt.checks.stats import STATS_ON, counts_by_context
+from ggml_flashrt.host.process import call_in_process
+from ggml_flashrt.host.rig import Rig
+from ggml_flashrt.host.stats import STATS_ON, counts_by_context
 
 HEADERS = (
     *("shape", "window", "µs", "TFLOP/s", "TB/s"),

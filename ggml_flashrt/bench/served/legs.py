@@ -9,11 +9,11 @@ import click
 from ggml_flashrt.bench.served.client import Run, run_load
 from ggml_flashrt.bench.served.loads import Load, Sweep
 from ggml_flashrt.bench.served.prompts import make_prompts
-from ggml_flashrt.checks.rig import Rig
-from ggml_flashrt.checks.stats import STATS_ON, fire_counts
 from ggml_flashrt.console import notice
 from ggml_flashrt.errors import UserError
+from ggml_flashrt.host.rig import Rig
 from ggml_flashrt.host.server import running_server
+from ggml_flashrt.host.stats import STATS_ON, fire_counts
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from itertools import cycle, islice
 
 from ggml_flashrt.bench.served.loads import Load
-from ggml_flashrt.checks.text import code_text, mixed_text
 from ggml_flashrt.host.server import request_json
+from ggml_flashrt.text import code_text, mixed_text
 
 CHARACTERS_A_TOKEN = 6  # a text that falls short is repeated
 PASSAGE_MARK = "<<passage>>"

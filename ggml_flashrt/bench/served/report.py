@@ -8,8 +8,8 @@ from tabulate import tabulate
 from ggml_flashrt.bench.served.legs import LegResult
 from ggml_flashrt.bench.served.loads import Sweep
 from ggml_flashrt.bench.served.verdict import LoadResult, find_problems, is_exact, summarize
-from ggml_flashrt.checks.rig import Rig
-from ggml_flashrt.checks.stats import format_counts
+from ggml_flashrt.host.rig import Rig
+from ggml_flashrt.host.stats import format_counts
 
 
 @dataclass(frozen=True)

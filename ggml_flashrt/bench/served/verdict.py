@@ -7,7 +7,7 @@ from statistics import median
 from ggml_flashrt.bench.served.client import Run
 from ggml_flashrt.bench.served.legs import LegResult
 from ggml_flashrt.bench.served.loads import Load
-from ggml_flashrt.checks.rig import Rig
+from ggml_flashrt.host.rig import Rig
 
 RATE, TIME = "tok/s", "ms"
 

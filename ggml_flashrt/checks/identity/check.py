@@ -9,9 +9,9 @@ from ggml_flashrt.checks.identity.expected import expected_prefill_windows, expe
 from ggml_flashrt.checks.identity.job import Job
 from ggml_flashrt.checks.identity.runner import run_both
 from ggml_flashrt.checks.identity.verdict import CaseResult, judge
-from ggml_flashrt.checks.rig import Rig
 from ggml_flashrt.console import notice
 from ggml_flashrt.errors import UserError
+from ggml_flashrt.host.rig import Rig
 from ggml_flashrt.models.inspect import Model
 
 # Generous estimates of a worker's device memory beside the weights.

@@ -7,8 +7,8 @@ import numpy as np
 
 from ggml_flashrt.checks.identity.job import Job, Trace
 from ggml_flashrt.checks.identity.runner import run_flashrt
-from ggml_flashrt.checks.rig import DISABLE_ALL, Rig
 from ggml_flashrt.console import notice
+from ggml_flashrt.host.rig import DISABLE_ALL, Rig
 
 
 @dataclass(frozen=True)

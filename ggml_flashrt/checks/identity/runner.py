@@ -9,10 +9,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ggml_flashrt.checks.identity.job import CASE_MARK, Job, Trace
-from ggml_flashrt.checks.process import python_path
-from ggml_flashrt.checks.rig import Rig, describe_exit
-from ggml_flashrt.checks.stats import STATS_ON, fire_counts
 from ggml_flashrt.errors import UserError
+from ggml_flashrt.host.process import python_path
+from ggml_flashrt.host.rig import Rig, describe_exit
+from ggml_flashrt.host.stats import STATS_ON, fire_counts
 
 EXACT_SWITCHES = STATS_ON | {"GGML_FLASHRT_NO_BATCHED": "1"}
 STDERR = 2

@@ -8,7 +8,7 @@ from tabulate import tabulate
 from ggml_flashrt.checks.identity.cases import Case
 from ggml_flashrt.checks.identity.diagnosis import Difference
 from ggml_flashrt.checks.identity.job import Trace
-from ggml_flashrt.checks.stats import format_counts
+from ggml_flashrt.host.stats import format_counts
 
 
 @dataclass

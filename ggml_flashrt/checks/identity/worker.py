@@ -17,12 +17,12 @@ import numpy as np
 
 from ggml_flashrt.checks.identity.cases import Case
 from ggml_flashrt.checks.identity.job import CASE_MARK, Job, Trace
-from ggml_flashrt.checks.text import code_text, mixed_text
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.files import atomic_output
 from ggml_flashrt.host.binding import Model, load_binding, load_model
 from ggml_flashrt.host.builds import Builds
 from ggml_flashrt.host.probe import Probe
+from ggml_flashrt.text import code_text, mixed_text
 
 # Half the cores, as two workers may run at once, and ggml spins while it waits for a thread that has no core.
 THREADS = min(8, (len(os.sched_getaffinity(0)) + 1) // 2)

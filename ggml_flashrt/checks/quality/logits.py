@@ -8,14 +8,14 @@ from pathlib import Path
 import click
 import numpy as np
 
-from ggml_flashrt.checks.process import call_in_process
 from ggml_flashrt.checks.quality.distance import is_finite, kl_divergence, log_perplexity, measure
 from ggml_flashrt.checks.quality.verdict import Judgement, format_judgement, judge
 from ggml_flashrt.checks.quality.worker import Job, save_logits
-from ggml_flashrt.checks.rig import Rig
-from ggml_flashrt.checks.stats import STATS_ON, fire_counts, format_counts
 from ggml_flashrt.console import notice
 from ggml_flashrt.errors import UserError
+from ggml_flashrt.host.process import call_in_process
+from ggml_flashrt.host.rig import Rig
+from ggml_flashrt.host.stats import STATS_ON, fire_counts, format_counts
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from random import Random
 
-from ggml_flashrt.checks.text import mixed_text
 from ggml_flashrt.host.server import request_json
+from ggml_flashrt.text import mixed_text
 
 CORPUS_CHARACTERS = 200_000
 FOLLOW_UP_TOKENS = 8

@@ -9,13 +9,13 @@ from pathlib import Path
 
 from ggml_flashrt.checks.identity.job import Trace
 from ggml_flashrt.checks.identity.runner import EXACT_SWITCHES
-from ggml_flashrt.checks.process import ProcessFailed, call_in_environment
 from ggml_flashrt.checks.reference_lines import Findings
 from ggml_flashrt.checks.reference_runs import REFERENCE_ON, Run
-from ggml_flashrt.checks.rig import Rig, describe_exit
-from ggml_flashrt.checks.stats import fire_counts
 from ggml_flashrt.doctor.selfcheck.job import HANG_SECONDS, MARK, MODELS, SUBJECTS, model_path
 from ggml_flashrt.doctor.selfcheck.worker import run_subjects
+from ggml_flashrt.host.process import ProcessFailed, call_in_environment
+from ggml_flashrt.host.rig import Rig, describe_exit
+from ggml_flashrt.host.stats import fire_counts
 from ggml_flashrt.models.synth import synthesize
 
 LEVEL_SWITCHES = {"exact": EXACT_SWITCHES, "reordered": REFERENCE_ON}

@@ -5,9 +5,9 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from ggml_flashrt.checks.rig import DISABLE_ALL
 from ggml_flashrt.doctor.selfcheck.attempt import CouldNotRun, Outcome
 from ggml_flashrt.host.probe import Window
+from ggml_flashrt.host.rig import DISABLE_ALL
 
 LEVELS = ("exact", "reordered")
 EVERYTHING = "everything"  # in place of a window's name: all windows and the host patches

@@ -4,13 +4,13 @@ import os
 import tempfile
 from pathlib import Path
 
-from ggml_flashrt.checks.rig import DISABLE_ALL, Rig
 from ggml_flashrt.console import notice
 from ggml_flashrt.doctor.selfcheck.attempt import Bench, CouldNotRun
 from ggml_flashrt.doctor.selfcheck.blame import Search
 from ggml_flashrt.doctor.selfcheck.record import Key, Record, make_key, make_record, recall, remember
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.host.builds import Builds
+from ggml_flashrt.host.rig import DISABLE_ALL, Rig
 
 LEAST_FREE_BYTES = 1 << 30  # with less, stock may fit where the windows' scratch does not
 

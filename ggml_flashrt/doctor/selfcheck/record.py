@@ -7,12 +7,12 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from ggml_flashrt.cache import cache_dir
-from ggml_flashrt.checks.rig import Rig
 from ggml_flashrt.doctor.selfcheck.blame import EVERYTHING, Verdict
+from ggml_flashrt.documents import read_document, write_document
 from ggml_flashrt.errors import UserError
-from ggml_flashrt.gates.documents import read_document, write_document
 from ggml_flashrt.host.mirror import fingerprint, list_files
 from ggml_flashrt.host.provenance import provenance
+from ggml_flashrt.host.rig import Rig
 
 KIND = "self-check"
 

@@ -8,7 +8,7 @@ import pytest
 from ggml_flashrt.checks.identity.diagnosis import measure_difference
 from ggml_flashrt.checks.reference_lines import Findings
 from ggml_flashrt.checks.reference_runs import Run
-from ggml_flashrt.checks.stats import format_counts
+from ggml_flashrt.host.stats import format_counts
 
 MOST_SPREADS = 3  # how many times stock's own spread a typical row may be from stock's
 MOST_WORSTS = 4  # the same for the worst row, which in a model with experts is one whose routing flipped

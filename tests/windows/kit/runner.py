@@ -9,9 +9,9 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from ggml_flashrt.checks.process import python_path
-from ggml_flashrt.checks.rig import Rig, describe_exit
-from ggml_flashrt.checks.stats import STATS_ON
+from ggml_flashrt.host.process import python_path
+from ggml_flashrt.host.rig import Rig, describe_exit
+from ggml_flashrt.host.stats import STATS_ON
 from kit.trials import TRIAL_MARK, Job, Outcome
 
 HANG_SECONDS = 240

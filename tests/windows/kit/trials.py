@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ggml_flashrt.checks.stats import fire_counts
+from ggml_flashrt.host.stats import fire_counts
 from kit.cases import Case
 
 TRIAL_MARK = "frt-trial "  # starts each trial's part of a worker's log

@@ -11,11 +11,11 @@ from textwrap import dedent
 from tqdm import tqdm
 
 from ggml_flashrt.checks.quality.tasks.file import Task
-from ggml_flashrt.checks.rig import Rig
-from ggml_flashrt.checks.stats import STATS_ON, fire_counts
 from ggml_flashrt.console import notice
 from ggml_flashrt.errors import UserError
+from ggml_flashrt.host.rig import Rig
 from ggml_flashrt.host.server import gpu_flags, request_json, running_server
+from ggml_flashrt.host.stats import STATS_ON, fire_counts
 
 PROMPT_TOKENS = 2048  # of room in each slot
 END_OF_FUNCTION = ["\ndef ", "\nclass ", "\nif ", "\nprint", "\n#", "\n@", "\n```"]

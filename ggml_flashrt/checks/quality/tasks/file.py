@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ggml_flashrt.checks.text import read_text_file
 from ggml_flashrt.errors import UserError
+from ggml_flashrt.text import read_text_file
 
 MOST_BYTES = 256 << 20
 

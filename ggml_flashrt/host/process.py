@@ -11,8 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from ggml_flashrt.checks.rig import Rig, describe_exit
 from ggml_flashrt.errors import UserError
+from ggml_flashrt.host.rig import Rig, describe_exit
 
 Result = TypeVar("Result")
 

@@ -7,9 +7,9 @@ from typing import Annotated, Any, TypeVar, get_args, get_origin, get_type_hints
 
 import yaml
 
-from ggml_flashrt.checks.text import read_text_file
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.files import atomic_output
+from ggml_flashrt.text import read_text_file
 
 FORMAT_VERSION = 1
 SCALARS = {str: "text", int: "a whole number", float: "a number"}

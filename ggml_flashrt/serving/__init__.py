@@ -1,0 +1,1 @@
+"""What `serve` decides before it becomes llama-server."""
