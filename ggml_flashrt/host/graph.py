@@ -36,6 +36,8 @@ class Node:
     sources: list[int]  # the nodes that it reads
     address: int
     size: int  # in bytes
+    weight_bytes: int  # of the model's weights, which a product reads for one token
+    weight_type: str  # ggml's name for their type, such as q8_0; empty if it reads none
 
 
 @dataclass(frozen=True)

@@ -32,11 +32,11 @@ public:
 
     // One thread copies the box that starts at `byte`, a multiple of 16, of `row`. `shared` is aligned to 128 bytes.
     __device__ void copy(void * shared, int row, int byte, Barrier & barrier) const {
-        asm volatile(
-            "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], "
-            "[%4];" ::"r"(shared_address(shared)),
-            "l"(&map_), "r"(byte / 4), "r"(row), "r"(shared_address(&barrier))
-            : "memory");
+        asm volatile("cp.async.bulk.tensor.2d." FRT_OWN_SHARED
+                     ".global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], "
+                     "[%4];" ::"r"(shared_address(shared)),
+                     "l"(&map_), "r"(byte / 4), "r"(row), "r"(shared_address(&barrier))
+                     : "memory");
     }
 
 private:

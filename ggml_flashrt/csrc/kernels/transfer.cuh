@@ -3,6 +3,14 @@
 
 #include "kernels/ptx.cuh"
 
+// Where a bulk copy lands. On sm_120 and sm_121 the cluster's form is a slow call into the driver, which reserves
+// gigabytes. The block's form came with CUDA 12.8, as did those GPUs.
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+#define FRT_OWN_SHARED "shared::cta"
+#else
+#define FRT_OWN_SHARED "shared::cluster"
+#endif
+
 namespace flashrt {
 
 // Orders ordinary writes to shared memory before what the copy engine or the tensor cores do there.
@@ -92,7 +100,8 @@ public:
             bytes = (bytes + 15) & ~15u;
             asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
                          : "memory");
-            asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], "
+            asm volatile("cp.async.bulk." FRT_OWN_SHARED
+                         ".global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], "
                          "%2, [%3], %4;" ::"r"(shared_address(shared)),
                          "l"(global), "r"(bytes), "r"(shared_address(this)), "l"(uint64_t(Eviction::first))
                          : "memory");

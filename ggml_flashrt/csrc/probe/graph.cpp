@@ -7,6 +7,7 @@
 #include "probe/probe.h"
 #include "runtime/fp8_file.h"
 #include "runtime/table.h"
+#include "windows/stock_rules.h"
 
 using namespace flashrt;
 
@@ -86,6 +87,15 @@ static uintptr_t address(const void * data) {
     return reinterpret_cast<uintptr_t>(data);
 }
 
+// What a product reads of the model's weights for one token. Rotations and caches are not weights.
+static size_t weight_bytes(Tensor node) {
+    if (!is_product(node) || !is_constant(viewed(node->src[0]))) {
+        return 0;
+    }
+    Tensor weights = node->src[0], ids = node->src[2];
+    return ids ? weights->nb[2] * ids->ne[0] : ggml_nbytes(weights);
+}
+
 // `earlier` has the index of each node before this one.
 static json describe(Tensor node, const std::map<Tensor, int> & earlier) {
     std::vector<int> sources;
@@ -94,10 +104,15 @@ static json describe(Tensor node, const std::map<Tensor, int> & earlier) {
             sources.push_back(earlier.at(source));
         }
     }
-    return {{"name", node->name},         {"op", ggml_op_desc(node)},
-            {"computes", computes(node)}, {"nvfp4", node->src[0] && node->src[0]->type == GGML_TYPE_NVFP4},
-            {"sources", sources},         {"address", address(node->data)},
-            {"size", ggml_nbytes(node)}};
+    return {{"name", node->name},
+            {"op", ggml_op_desc(node)},
+            {"computes", computes(node)},
+            {"nvfp4", node->src[0] && node->src[0]->type == GGML_TYPE_NVFP4},
+            {"sources", sources},
+            {"address", address(node->data)},
+            {"size", ggml_nbytes(node)},
+            {"weight_bytes", weight_bytes(node)},
+            {"weight_type", weight_bytes(node) ? ggml_type_name(node->src[0]->type) : ""}};
 }
 
 // As if every weight passed its check and had a copy. The overlay would refuse a file that cannot be read.
@@ -142,8 +157,8 @@ PROBE_API const char * frt_graph_match(frt_graph * graph, int compute_capability
         const auto match = matcher.find(site, [&](const Window & window, const char * reason) {
             declines.push_back({{"window", window.name}, {"node", index}, {"reason", reason}});
         });
+        covered = match ? match->last : end_of_stock_glu(site);
         if (match) {
-            covered = match->last;
             for (size_t row = match->window; row <= match->window + match->staged; ++row) {
                 matches.push_back({{"window", window_table()[row].name},
                                    {"first", index},

@@ -1,6 +1,7 @@
 // The calibration file that FRT_FP8 names. docs/calibration.md has its format.
 #pragma once
 
+#include <cstdint>
 #include <map>
 #include <string>
 

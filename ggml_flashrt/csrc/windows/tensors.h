@@ -14,6 +14,14 @@ inline bool is_view(Tensor t) {
     return t->op == GGML_OP_RESHAPE || t->op == GGML_OP_VIEW || t->op == GGML_OP_PERMUTE || t->op == GGML_OP_TRANSPOSE;
 }
 
+inline bool is_product(Tensor t) {
+    return t->op == GGML_OP_MUL_MAT || t->op == GGML_OP_MUL_MAT_ID;
+}
+
+inline int tokens_of(Tensor product) {
+    return product->ne[product->op == GGML_OP_MUL_MAT ? 1 : 2];
+}
+
 // The tensor that `t` shows some part of.
 inline Tensor viewed(Tensor t) {
     while (is_view(t)) {
