@@ -11,7 +11,8 @@ from ggml_flashrt.checks.reference_runs import Run
 CHECKED_CALLS = 6
 MARK = re.compile(r"frt-(?:href|attncheck) ")
 LINE = re.compile(
-    MARK.pattern + r"(\w+) call (\d+) (\S+) checked (\d+) worst (\d\.\d+e[-+]\d+)(?: flips \d+)? bad (\d+)$"
+    MARK.pattern + r"(\w+) call (\d+) (?P<stage>\S+) checked (\d+) "
+    r"worst (?P<worst>\d\.\d+e[-+]\d+|inf)(?: flips \d+)? bad (?P<bad>\d+)$"
 )
 
 
@@ -50,7 +51,8 @@ class Findings:
             stage = self._stages.setdefault((window, name), Stage(window, name))
             stage.calls += 1
             stage.checked += int(checked)
-            stage.worst = max(stage.worst, float(worst))
+            if worst != "inf":  # which JSON cannot hold; the line has a bad value
+                stage.worst = max(stage.worst, float(worst))
             stage.bad += int(bad)
             return stage
         if MARK.search(line):

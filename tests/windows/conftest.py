@@ -63,7 +63,9 @@ def runner(host, model_file):
 
 @pytest.fixture
 def verdict():
-    return Verdict()
+    problems = Verdict()
+    yield problems
+    problems.conclude()  # in case the test did not
 
 
 @pytest.fixture(scope="session")

@@ -25,5 +25,5 @@ def test_short_and_long_caches(runner, unified):
     trials = [Trial(name, replace(case, context={"kv_unified": unified}), steps) for name, case in HEADS.items()]
     for trial, ours in zip(trials, runner.flashrt(trials, CHECKED), strict=True):
         assert ours.crash is None, trial.name
-        bad = re.findall(r"frt-attncheck attndec .* bad (\d+)", ours.log)
+        bad = re.findall(r"frt-attncheck attndec .* checked [1-9].* bad (\d+)", ours.log)
         assert bad == ["0"] * DEPTHS * trial.case.preset.layers, trial.name

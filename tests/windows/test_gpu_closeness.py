@@ -31,7 +31,8 @@ def test_logits_are_close_to_stocks(runner, verdict, due, families):
     for ((family, size), trial), ours in zip(batched.items(), our_outcomes, strict=True):
         if verdict.finished(trial.name, ours):
             # Pooled over the sizes, since up to 8 tokens stock rounds almost as it does at one.
-            spread = np.concatenate([distances(stock[family, 1], stock[family, each]) for each in BATCHES])
+            pairs = [(stock[family, 1], stock[family, each][:ONE_BY_ONE]) for each in BATCHES]
+            spread = np.concatenate([distances(alone[: len(rows)], rows) for alone, rows in pairs])
             found = distances(stock[family, size], ours.rows)
             figures = [f"{statistic(each):.2e}" for each in (found, spread) for statistic in (np.median, np.max)]
             print("{}: median {}, worst {}; stock's own {}, {}".format(trial.name, *figures))

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from kit.cases import LLAMA, PLAIN, PRODUCTS, Case
+from kit.cases import LARGE_VALUES, LLAMA, PLAIN, PRODUCTS, Case
 from kit.judges import agrees_with_reference, all_fired, distances, same_bits, within_spread
 from kit.trials import Outcome, Trial, across, prompt
 
@@ -36,9 +36,17 @@ def test_one_bit_is_a_difference(verdict):
         verdict.conclude()
 
 
-@pytest.mark.parametrize("rows", [ROWS[:0], ROWS * np.nan], ids=["none", "nan"])
+@pytest.mark.parametrize("rows", [ROWS[:0], ROWS * np.nan, ROWS * 0], ids=["none", "nan", "zeros"])
 def test_rows_that_prove_nothing_are_not_equal(rows):
     assert list(same_bits(rows, rows))
+    line = "frt-href b_qkv call 1 norm checked 9 worst 1.00e-07 bad 0"
+    assert list(agrees_with_reference(Outcome(rows, log=line), ["b_qkv"]))
+
+
+def test_missing_rows_are_a_difference():
+    assert list(same_bits(ROWS[:1], ROWS[:0]))
+    with pytest.raises(AssertionError):
+        distances(ROWS, ROWS[:-1])
 
 
 def test_a_silent_window_is_named_with_its_reason():
@@ -51,6 +59,24 @@ def test_a_silent_window_is_named_with_its_reason():
 def test_the_reference_must_speak_and_find_nothing_bad(bad, window, problems):
     outcome = Outcome(ROWS, log=f"frt-href b_qkv call 1 norm checked 9 worst 1.00e-07 bad {bad}\n")
     assert len(list(agrees_with_reference(outcome, [window]))) == problems
+
+
+@pytest.mark.parametrize(
+    ("lines", "excused"),
+    [
+        (["moe-part checked 9 worst 1.00e-06 bad 2"], True),
+        (["moe-part checked 9 worst 3.00e-06 bad 2"], False),
+        (["moe-part checked 9 worst inf bad 1"], False),
+        (["moe-part checked 9 worst 0.00e+00 bad 9", "moe-part checked 9 worst 1.00e-06 bad 0"], False),
+        (["ids checked 9 worst 0.00e+00 bad 1"], False),
+        (["glu-rounding checked 9 worst 1.00e-06 flips 1 bad 1"], False),
+        (["attention checked 9 worst 1.00e-06 bad 1"], False),
+    ],
+)
+def test_large_values_excuse_only_small_errors_of_sums(lines, excused):
+    outcome = Outcome(ROWS, log="".join(f"frt-href b_moeffn call 1 {line}\n" for line in lines))
+    assert list(agrees_with_reference(outcome, ["b_moeffn"]))
+    assert (not list(agrees_with_reference(outcome, ["b_moeffn"], LARGE_VALUES))) == excused
 
 
 def test_closeness_allows_noise_but_no_drift_and_no_wrong_row():

@@ -16,19 +16,40 @@ from ggml_flashrt.host.rig import Rig
 from ggml_flashrt.host.stats import STATS_ON, fire_counts
 from kit import recipes
 from kit.cases import LARGE_VALUES
-from kit.judges import agrees_with_reference, same_bits
+from kit.judges import agrees_with_reference, same_bits, telling
 from kit.matchings import form
-from kit.sweeps import compute_seeds, interpret_seeds
+from kit.sweeps import Computed, compute_seeds, interpret_seeds
 from kit.trials import TRIAL_MARK, Outcome
 
 SEEDS = range(int(os.environ.get("GRAPH_SEEDS", 150)))
 TOLERANCE = 0.02  # of a row's size; the two sides round some activations to different 8-bit neighbours
+FEWEST_CHECKED = 4  # tokens
 each_recipe = pytest.mark.parametrize("recipe", recipes.RECIPES, ids=lambda recipe: recipe.__name__)
 
 
+def finite_rows(expected, found):
+    """Both sides of each output, without the rows that stock leaves undefined, such as those that see no cell."""
+    for want, got in zip(expected.outputs, found.outputs, strict=True):
+        defined = np.isfinite(want).all(axis=1)
+        yield want[defined], got[defined]
+
+
+def values(expected, found):
+    """Of all outputs, as one row on each side."""
+    return [np.concatenate(side, axis=None)[None] for side in zip(*finite_rows(expected, found), strict=True)]
+
+
+def telling_seeds(seeds):
+    """The seeds whose expected outputs could show a fault, which must be nearly all."""
+    seeds = list(seeds)
+    kept = [seed for seed in seeds if telling(values(*seed[:2])[0])]
+    assert len(kept) > 0.9 * len(seeds)
+    return kept
+
+
 def wrong_rows(expected, found):
-    for number, (want, got) in enumerate(zip(expected.outputs, found.outputs, strict=True)):
-        want, got = (rows[np.isfinite(want).all(axis=1)].astype(float) for rows in (want, got))
+    for number, pair in enumerate(finite_rows(expected, found)):
+        want, got = (rows.astype(float) for rows in pair)
         sizes = np.linalg.norm(want, axis=1)
         allowed = TOLERANCE * np.maximum(sizes, np.median(sizes)) if len(sizes) else 0
         if wrong := np.count_nonzero(~(np.linalg.norm(got - want, axis=1) <= allowed)):
@@ -47,7 +68,7 @@ def interpret(host):
 @each_recipe
 def test_a_plan_computes_what_its_nodes_do(interpret, verdict, recipe):
     taken = Counter()
-    for expected, found in interpret(recipe, SEEDS):
+    for expected, found in telling_seeds(interpret(recipe, SEEDS)):
         verdict.add(found.name, wrong_rows(expected, found))
         taken.update(found.windows)
     verdict.conclude()
@@ -80,15 +101,37 @@ def test_a_wrong_plan_is_seen(interpret, recipe, spoil):
     assert any(list(wrong_rows(expected, found)) for expected, found in interpret(recipe, range(12), spoil))
 
 
+def reordered_problems(expected, found, log):
+    """The reference speaks only from four tokens on, and for each reordered window that fired."""
+    outcome = Outcome(values(expected, found)[1], log=log)
+    reordered = [window for window in outcome.fired if window.startswith(("b_", "p_"))]
+    if "frt-href" in log or (reordered and found.tokens >= FEWEST_CHECKED):
+        yield from agrees_with_reference(outcome, reordered, LARGE_VALUES)
+    elif not telling(outcome.rows):
+        yield "the outputs are constant or not finite"
+
+
+@pytest.mark.parametrize("tokens", [2, FEWEST_CHECKED])
+def test_a_kernel_that_spoils_an_output_or_escapes_the_reference_is_seen(tokens):
+    def problems(rows, log):
+        expected = Computed("seed", [np.array([[1, 2], [np.nan, 0]], np.float32)], tokens)
+        return list(reordered_problems(expected, Computed("seed", [np.array(rows, np.float32)], tokens), log))
+
+    fired, checked = "frt-stats b_oproj fired=1\n", "frt-href b_oproj call 1 product checked 9 worst 1.00e-07 bad 0\n"
+    log = fired + checked * (tokens >= FEWEST_CHECKED)
+    assert not problems([[1, 2], [np.nan, 0]], log)
+    assert problems([[1, np.nan], [0, 0]], log)
+    assert problems([[0, 0], [0, 0]], log)
+    assert bool(problems([[1, 2], [0, 0]], fired)) == (tokens >= FEWEST_CHECKED)
+
+
 @pytest.mark.gpu
 @each_recipe
 def test_exact_kernels_give_stocks_bits(host, verdict, recipe):
     sweep, switches = partial(compute_seeds, recipe, SEEDS), STATS_ON | {"GGML_FLASHRT_NO_BATCHED": "1"}
     stock, ours = (call_in_process(Rig(host), build, sweep, switches) for build in (host.stock, host.flashrt))
-    for expected, found in zip(stock.result, ours.result, strict=True):
-        for want, got in zip(expected.outputs, found.outputs, strict=True):
-            if np.isfinite(want).all():
-                verdict.add(found.name, same_bits(want, got))
+    for expected, found in telling_seeds(zip(stock.result, ours.result, strict=True)):
+        verdict.add(found.name, same_bits(*values(expected, found)))
     verdict.conclude()
     assert set(recipes.RECIPES[recipe]) <= set(fire_counts(ours.log))
 
@@ -96,9 +139,10 @@ def test_exact_kernels_give_stocks_bits(host, verdict, recipe):
 @pytest.mark.gpu
 @each_recipe
 def test_reordered_kernels_compute_their_plans(host, verdict, recipe):
-    ours = call_in_process(Rig(host), host.flashrt, partial(compute_seeds, recipe, SEEDS), REFERENCE_ON)
-    for found, log in zip(ours.result, ours.log.split(TRIAL_MARK)[1:], strict=True):
-        if "frt-href" in log:
-            verdict.add(found.name, agrees_with_reference(Outcome(np.zeros(1), log=log), [], LARGE_VALUES))
+    sweep, switches = partial(compute_seeds, recipe, SEEDS), STATS_ON | REFERENCE_ON
+    stock, ours = (call_in_process(Rig(host), build, sweep, switches) for build in (host.stock, host.flashrt))
+    logs = ours.log.split(TRIAL_MARK)[1:]
+    for expected, found, log in telling_seeds(zip(stock.result, ours.result, logs, strict=True)):
+        verdict.add(found.name, reordered_problems(expected, found, log))
     verdict.conclude()
     assert all(f"frt-href {form(window, 8)} " in ours.log for window in recipes.RECIPES[recipe])

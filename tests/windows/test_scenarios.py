@@ -15,7 +15,7 @@ from ggml_flashrt.host.stats import STATS_ON, fire_counts
 from kit import scenarios
 from kit.adapters import Adapters, write_lora
 from kit.cases import FLINT, LLAMA
-from kit.judges import agrees_with_reference, same_bits
+from kit.judges import agrees_with_reference, same_bits, telling
 from kit.matchings import each_form, find, products_left, swallowed
 from kit.trials import Outcome
 
@@ -67,7 +67,9 @@ def test_reordered_level_has_no_bad_value(play, scenario):
 @pytest.mark.gpu
 @pytest.mark.parametrize("switches", [{}, {"GGML_CUDA_PDL": "0"}, {"GGML_CUDA_DISABLE_GRAPHS": "1"}], ids=str)
 def test_repeats_have_the_same_bits(play, switches):
-    assert {"moeffn", "b_moeffn"} <= set(fire_counts(play(scenarios.twenty_repeats, STATS_ON | switches).log))
+    ours = play(scenarios.twenty_repeats, STATS_ON | switches)
+    assert telling(ours.result)
+    assert {"moeffn", "b_moeffn"} <= set(fire_counts(ours.log))
 
 
 @pytest.mark.gpu
@@ -81,7 +83,9 @@ def test_a_nearly_full_gpu_runs_what_stock_runs(host, play):
         except UserError:
             break
         assert list(same_bits(stock.result, play(scenario, EXACT).result)) == []
-        assert play(scenario, {}).result.shape == stock.result.shape
+        reordered = play(scenario, {}).result
+        assert reordered.shape == stock.result.shape
+        assert telling(reordered)
         ran += 1
     assert ran
 

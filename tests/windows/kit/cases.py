@@ -27,7 +27,7 @@ class Case:
     watch: int | None = None  # an evaluation callback reads every n-th node, or PRODUCTS
     excused: tuple[str, ...] = ()  # windows that need not fire, though the model's tensors call for them
     also: tuple[str, ...] = ()  # further windows that must fire at one token
-    worst: float = -1  # a stage passes if its largest error, relative to its row, is within this
+    worst: float = 0  # a sum passes if its largest error, relative to its row, is within this
 
 
 def tiny(family, **changes):

@@ -6,12 +6,14 @@ import numpy as np
 import pytest
 
 from ggml_flashrt.checks.identity.diagnosis import measure_difference
-from ggml_flashrt.checks.reference_lines import Findings
+from ggml_flashrt.checks.reference_lines import LINE, Findings
 from ggml_flashrt.checks.reference_runs import Run
 from ggml_flashrt.host.stats import format_counts
 
 MOST_SPREADS = 3  # how many times stock's own spread a typical row may be from stock's
 MOST_WORSTS = 4  # the same for the worst row, which in a model with experts is one whose routing flipped
+# Stages that hold choices or roundings, or whose limit already follows the row's size.
+NEVER_EXCUSED = re.compile(r"ids|.*rounding|attention.*")
 
 
 class Verdict:
@@ -28,13 +30,21 @@ class Verdict:
         return not any(outcome.crash for outcome in outcomes)
 
     def conclude(self):
-        if self.lines:
-            pytest.fail("\n".join(self.lines), pytrace=False)
+        lines, self.lines = self.lines, []
+        if lines:
+            pytest.fail("\n".join(lines), pytrace=False)
+
+
+def telling(rows):
+    """Whether logits could show a fault."""
+    return bool(rows.size and np.isfinite(rows).all() and np.ptp(rows))
 
 
 def same_bits(expected, found):
-    if not expected.size or not np.isfinite(expected).all():
-        yield "the logits to compare with are missing or not finite"
+    if not telling(expected):
+        yield "the logits to compare with are missing, constant or not finite"
+    elif expected.shape != found.shape:
+        yield f"the logits have the shape {found.shape}, not {expected.shape}"
     elif rows := np.flatnonzero((expected.view(np.uint32) != found.view(np.uint32)).any(axis=1)).tolist():
         difference = measure_difference(expected[rows[0]], found[rows[0]])
         yield f"{len(rows)} of {len(expected)} rows differ; in row {rows[0]}, {difference}"
@@ -46,25 +56,30 @@ def all_fired(outcome, windows):
         yield f"{', '.join(silent)} did not fire ({'; '.join([*reasons, format_counts(outcome.fired)])})"
 
 
-def agrees_with_reference(outcome, windows, allowed_worst=-1):
+def _excused(line, allowed_worst):
+    """The line with no bad value, if F32's rounding of a large row explains them. A NaN makes `worst` infinite."""
+    found = LINE.search(line)
+    if found and not NEVER_EXCUSED.fullmatch(found["stage"]) and 0 < float(found["worst"]) <= allowed_worst:
+        return line[: found.start("bad")] + "0"
+    return line
+
+
+def agrees_with_reference(outcome, windows, allowed_worst=0):
     findings = Findings(Run("", "", (), {}, tuple(windows)))
     for line in outcome.log.splitlines():
-        findings.read(line)
-    for stage in findings.judge(None).stages:
-        if stage.worst <= allowed_worst:
-            stage.bad = 0
+        findings.read(_excused(line, allowed_worst))
     result = findings.judge(None)
     if result.problems:
         worst = [f"worst {stage.worst:.1e} in {stage.window} {stage.stage}" for stage in result.stages if stage.bad]
         yield "; ".join(result.problems + worst)
-    if not np.isfinite(outcome.rows).all():
-        yield "a logit is not finite"
+    if not telling(outcome.rows):
+        yield "the logits are missing, constant or not finite"
 
 
 def distances(expected, found):
-    """Of each row that both have, relative to its size."""
-    count = min(len(expected), len(found))
-    return np.linalg.norm(found[:count] - expected[:count], axis=1) / np.linalg.norm(expected[:count], axis=1)
+    """Of each row, relative to its size."""
+    assert expected.shape == found.shape
+    return np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
 
 
 def within_spread(ours, spread):

@@ -17,12 +17,13 @@ from kit.trials import TRIAL_MARK
 class Computed:
     name: str
     outputs: list
+    tokens: int
     windows: list = field(default_factory=list)
 
 
 def _read(sketch, seed):
     name = f"seed {seed}, {sketch.tokens} tokens ({', '.join(sketch.oddities) or 'plain'})"
-    return Computed(name, [sketch.graph.read(tensor) for tensor in sketch.outputs])
+    return Computed(name, [sketch.graph.read(tensor) for tensor in sketch.outputs], sketch.tokens)
 
 
 def compute_seeds(recipe, seeds, build, cpu=False):
