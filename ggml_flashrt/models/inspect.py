@@ -52,13 +52,20 @@ def check_model(path: Path) -> Model:
     try:
         metadata, tensors = _read_file(path)
         files = _shard_files(path, metadata)
-        for shard in files[1:]:
-            tensors += _read_file(shard)[1]
+        for index, shard in enumerate(files[1:], 1):
+            keys, more = _read_file(shard)
+            _require_place(shard, keys, index, metadata)
+            tensors += more
+        _require_each_tensor_once(path, metadata, tensors)
         if Keys.General.ARCHITECTURE not in metadata or not tensors:
             raise UserError(f"{path} holds no model, as it lacks tensors or an architecture; give a model's GGUF file.")
         return Model(str(decode_scalar(metadata[Keys.General.ARCHITECTURE])), tuple(tensors), metadata, files)
     except ValueError as error:
-        raise UserError(f"{path} has a damaged GGUF header ({error}); {_FETCH_AGAIN}.") from error
+        raise _damaged(path, error) from error
+
+
+def _damaged(path: Path, error: ValueError) -> UserError:
+    return UserError(f"{path} has a damaged GGUF header ({error}); {_FETCH_AGAIN}.")
 
 
 def _shard_files(path: Path, metadata: Metadata) -> tuple[Path, ...]:
@@ -66,15 +73,39 @@ def _shard_files(path: Path, metadata: Metadata) -> tuple[Path, ...]:
     if count <= 1:
         return (path,)
     stem = _SHARD_SUFFIX.sub("", path.name)
-    files = tuple(path.with_name(f"{stem}-{number:05}-of-{count:05}.gguf") for number in range(1, count + 1))
     if stem == path.name:
         raise UserError(f"{path} is one of {count} shards; restore their names, such as NAME-00001-of-{count:05}.gguf.")
-    if path != files[0]:
-        raise UserError(f"{path} is not the first of its {count} shards; give {files[0]}.")
-    for file in files:
-        if not file.exists():
-            raise UserError(f"shard {file} is missing; put all {count} shards in one folder.")
-    return files
+    files: list[Path] = []
+    for number in range(1, count + 1):
+        files.append(path.with_name(f"{stem}-{number:05}-of-{count:05}.gguf"))
+        if path != files[0]:
+            raise UserError(f"{path} is not the first of its {count} shards; give {files[0]}.")
+        if not files[-1].exists():
+            raise UserError(f"shard {files[-1]} is missing; put all {count} shards in one folder.")
+    _require_place(path, metadata, 0, metadata)
+    return tuple(files)
+
+
+def _require_place(shard: Path, keys: Metadata, index: int, first: Metadata) -> None:
+    """Refuse a file whose header does not make it shard `index`, from 0, of the model that starts with `first`."""
+    for key in (Keys.Split.LLM_KV_SPLIT_COUNT, Keys.Split.LLM_KV_SPLIT_TENSORS_COUNT):
+        if integer(keys, key, 0) != integer(first, key, 0):
+            raise UserError(f"{shard} is not a shard of this model, as its {key} differs; {_FETCH_AGAIN}.")
+    found = integer(keys, Keys.Split.LLM_KV_SPLIT_NO, -1)
+    if found != index:
+        holds = f"shard {found + 1}" if found >= 0 else "no shard number"
+        raise UserError(f"{shard} is named as shard {index + 1} but holds {holds}; {_FETCH_AGAIN}.")
+
+
+def _require_each_tensor_once(path: Path, metadata: Metadata, tensors: list[StoredTensor]) -> None:
+    seen: dict[str, StoredTensor] = {}
+    for tensor in tensors:
+        if (first := seen.setdefault(tensor.name, tensor)) is not tensor:
+            where = "twice" if first.file == tensor.file else f"as does {first.file.name}"
+            raise UserError(f"{tensor.file} holds {tensor.name} {where}; {_FETCH_AGAIN}.")
+    declared = integer(metadata, Keys.Split.LLM_KV_SPLIT_TENSORS_COUNT, len(tensors))
+    if integer(metadata, Keys.Split.LLM_KV_SPLIT_COUNT, 1) > 1 and declared != len(tensors):
+        raise UserError(f"the shards of {path} hold {len(tensors)} tensors, not {declared}; download them all again.")
 
 
 def _read_file(path: Path) -> tuple[Metadata, list[StoredTensor]]:
@@ -87,6 +118,8 @@ def _read_file(path: Path) -> tuple[Metadata, list[StoredTensor]]:
         raise UserError(f"cannot read {path}: {error.strerror}; give the path of a GGUF file.") from error
     except EOFError:
         raise UserError(f"{path} is cut off inside its header; {_FETCH_AGAIN}.") from None
+    except ValueError as error:
+        raise _damaged(path, error) from error
     needed = max((tensor.offset + tensor.nbytes for tensor in tensors), default=0)
     if size < needed:
         raise UserError(f"{path} is cut off: it has {size:,} of {needed:,} bytes; {_FETCH_AGAIN}.")

@@ -1,3 +1,4 @@
+import itertools
 import os
 import struct
 
@@ -92,3 +93,51 @@ def test_shards(float_gguf, tmp_path):
         check_model(first)
     with pytest.raises(UserError, match="restore their names"):
         check_model(first.rename(tmp_path / "renamed.gguf"))
+
+
+@pytest.mark.parametrize(("copied", "replaced"), list(itertools.permutations(range(3), 2)))
+def test_a_copy_of_one_shard_is_not_taken_for_another(float_gguf, copied, replaced):
+    files = check_model(float_gguf(TENSORS, split_max_tensors=1)).files
+    files[replaced].write_bytes(files[copied].read_bytes())
+    with pytest.raises(UserError, match=f"{files[replaced].name} is named as shard {replaced + 1} .* {copied + 1};"):
+        check_model(files[0])
+
+
+@pytest.mark.parametrize(
+    ("names", "size", "cause"),
+    [
+        ("abcde", 0, "split.count differs"),  # a whole model
+        ("abcde", 1, "split.count differs"),
+        ("abcdef", 2, "split.tensors.count differs"),
+        ("cdabe", 2, "00002-of-00003.gguf holds a as does source-00001"),
+    ],
+)
+def test_a_shard_of_another_model_is_refused(float_gguf, names, size, cause):
+    other = check_model(float_gguf(dict.fromkeys(names, np.ones(8)), split_max_tensors=size)).files[:2][-1].read_bytes()
+    files = check_model(float_gguf(dict.fromkeys("abcde", np.ones(8)), split_max_tensors=2)).files
+    files[1].write_bytes(other)
+    with pytest.raises(UserError, match=cause):
+        check_model(files[0])
+
+
+def test_shards_of_two_splittings_of_one_model_are_refused(float_gguf):
+    tensors = dict.fromkeys("abcde", np.ones(8))
+    last = check_model(float_gguf(tensors, split_max_tensors=4)).files[1].read_bytes()
+    files = check_model(float_gguf(tensors, split_max_tensors=3)).files
+    files[1].write_bytes(last)
+    with pytest.raises(UserError, match="hold 4 tensors, not 5"):
+        check_model(files[0])
+
+
+def test_a_damaged_shard_is_named(float_gguf):
+    files = check_model(float_gguf(TENSORS, split_max_tensors=1)).files
+    files[1].write_bytes(files[1].read_bytes()[:24] + bytes(4096))
+    with pytest.raises(UserError, match=f"{files[1].name} has a damaged"):
+        check_model(files[0])
+
+
+def test_one_file_with_a_tensor_twice_is_refused(float_gguf):
+    path = float_gguf(TENSORS)
+    path.write_bytes(path.read_bytes().replace(b"b.weight", b"a.weight"))
+    with pytest.raises(UserError, match=r"holds a\.weight twice"):
+        check_model(path)
