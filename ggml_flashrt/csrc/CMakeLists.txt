@@ -5,7 +5,7 @@ endif()
 include(architectures.cmake)
 include(matchers.cmake)
 
-file(GLOB sources CONFIGURE_DEPENDS core/*.cpp kernels/*.cu windows/launch_*.cpp runtime/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS core/*.cpp kernels/*/*.cu lower/*.cpp runtime/*.cpp)
 list(FILTER sources EXCLUDE REGEX "/(table|fp8_file).cpp$") # the matchers have these
 add_library(ggml-flashrt SHARED ${sources})
 set_target_properties(ggml-flashrt PROPERTIES CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden CUDA_STANDARD 17

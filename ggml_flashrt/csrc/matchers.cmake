@@ -1,9 +1,8 @@
 # The part of the overlay that needs no CUDA. The overlay and the probe both link it.
 include_guard(GLOBAL)
 
-file(GLOB FLASHRT_MATCHERS CONFIGURE_DEPENDS "${CMAKE_CURRENT_LIST_DIR}/windows/*.cpp"
+file(GLOB FLASHRT_MATCHERS CONFIGURE_DEPENDS "${CMAKE_CURRENT_LIST_DIR}/match/*.cpp"
      "${CMAKE_CURRENT_LIST_DIR}/reference/*.cpp")
-list(FILTER FLASHRT_MATCHERS EXCLUDE REGEX "/launch_[^/]*$")
 add_library(flashrt-matchers STATIC EXCLUDE_FROM_ALL ${FLASHRT_MATCHERS} "${CMAKE_CURRENT_LIST_DIR}/runtime/table.cpp"
             "${CMAKE_CURRENT_LIST_DIR}/runtime/fp8_file.cpp")
 set_target_properties(flashrt-matchers PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)

@@ -45,7 +45,7 @@ class Match:
     window: str
     first: int
     last: int
-    plan: dict[str, Any]  # a struct of windows/plans.h, with addresses for pointers
+    plan: dict[str, Any]  # a struct of plan/plans.h, with addresses for pointers
     joins_attention: bool  # the attention that follows does the work of its stage
 
     @property

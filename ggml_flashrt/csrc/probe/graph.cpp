@@ -3,11 +3,11 @@
 
 #include "ggml-cpp.h"
 #include "ggml-impl.h"
+#include "match/stock_rules.h"
 #include "probe/plan_json.h"
 #include "probe/probe.h"
 #include "runtime/fp8_file.h"
 #include "runtime/table.h"
-#include "windows/stock_rules.h"
 
 using namespace flashrt;
 

@@ -3,8 +3,8 @@
 
 #include <nlohmann/json.hpp>
 
-#include "windows/plans.h"
-#include "windows/trace.h"
+#include "plan/plans.h"
+#include "plan/trace.h"
 
 namespace flashrt {
 

@@ -1,7 +1,7 @@
 // What the checks of attention share.
 #pragma once
 
-#include "kernels/attention.h"
+#include "kernels/attention/attention.h"
 #include "reference/memory.h"
 
 namespace flashrt::reference {

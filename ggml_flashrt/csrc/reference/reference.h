@@ -6,9 +6,9 @@
 
 #include <deque>
 
+#include "plan/plans.h"
+#include "plan/trace.h"
 #include "reference/tally.h"
-#include "windows/plans.h"
-#include "windows/trace.h"
 
 namespace flashrt::reference {
 

@@ -1,9 +1,9 @@
 // Checks windows while they run, when FRT_B_HREF or FRT_ATTNDEC_CHECK asks for it.
 #pragma once
 
+#include "lower/lower.h"
 #include "runtime/flashrt.h"
 #include "runtime/table.h"
-#include "windows/launchers.h"
 
 namespace flashrt {
 

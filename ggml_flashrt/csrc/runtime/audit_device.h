@@ -1,10 +1,10 @@
 // The audit's work on the GPU. All of it waits for the stream, so none of it may run during a capture.
 #pragma once
 
-#include "kernels/attention.h"
+#include "kernels/attention/attention.h"
+#include "match/tensors.h"
 #include "reference/memory.h"
 #include "runtime/flashrt.h"
-#include "windows/tensors.h"
 
 namespace flashrt {
 

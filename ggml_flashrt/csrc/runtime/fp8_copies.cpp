@@ -5,7 +5,7 @@
 
 #include "core/check.h"
 #include "core/scratch.h"
-#include "kernels/fp8.h"
+#include "kernels/matmul/fp8.h"
 
 namespace flashrt::fp8 {
 namespace {

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "core/device.h"
-#include "kernels/operands.h"
-#include "windows/tensors.h"
+#include "match/tensors.h"
+#include "plan/operands.h"
 
 namespace flashrt::fp8 {
 

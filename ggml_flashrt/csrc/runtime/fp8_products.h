@@ -5,9 +5,9 @@
 
 #include "core/device.h"
 #include "core/switches.h"
-#include "kernels/operands.h"
+#include "match/tensors.h"
+#include "plan/operands.h"
 #include "runtime/fp8_file.h"
-#include "windows/tensors.h"
 
 namespace flashrt::fp8 {
 

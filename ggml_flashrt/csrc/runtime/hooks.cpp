@@ -2,13 +2,13 @@
 
 #include "core/check.h"
 #include "ggml-impl.h"
+#include "lower/lower.h"
 #include "runtime/audit.h"
 #include "runtime/flashrt.h"
 #include "runtime/fp8_copies.h"
 #include "runtime/fp8_products.h"
 #include "runtime/stock_splitting.h"
 #include "runtime/table.h"
-#include "windows/launchers.h"
 
 using namespace flashrt;
 

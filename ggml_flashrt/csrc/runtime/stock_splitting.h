@@ -5,9 +5,9 @@
 #include <array>
 #include <map>
 
-#include "kernels/attention.h"
+#include "kernels/attention/attention.h"
+#include "match/tensors.h"
 #include "runtime/flashrt.h"
-#include "windows/tensors.h"
 
 namespace flashrt {
 

@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "core/switches.h"
-#include "windows/join_heads.h"
-#include "windows/matchers.h"
+#include "match/join_heads.h"
+#include "match/matchers.h"
 
 namespace flashrt {
 

@@ -1,0 +1,290 @@
+// Split-KV decode attention. A block reads one split of one KV head once, for up to eight query heads.
+//
+// The MMA's 16 rows hold the eight heads twice, as high and low F16 halves of Q and then of P, which keeps about 20
+// bits. An MMA sums over k in any order, and its columns can be any values, so a lane takes K and V in pieces of 16
+// bytes. Each warp copies its own tiles to shared memory, two ahead.
+#include "core/launch.cuh"
+#include "kernels/attention/attention.h"
+#include "kernels/attention/softmax.cuh"
+
+namespace flashrt {
+namespace {
+
+constexpr int kWarps = 4;
+constexpr int kTileCells = 16;
+constexpr int kWarpTiles = AttentionArgs::kSplitCells / kTileCells / kWarps;
+constexpr int kGroup = 8;
+constexpr float kLowGain = 2048.0f; // keeps low halves out of F16's subnormals
+
+// Two values as F16, and what rounding took from them, times kLowGain.
+__device__ __forceinline__ uint2 split(float a, float b) {
+    const half2 high = __floats2half2_rn(a, b);
+    const float2 kept = __half22float2(high);
+    return {bit_cast<uint32_t>(high),
+            bit_cast<uint32_t>(__floats2half2_rn((a - kept.x) * kLowGain, (b - kept.y) * kLowGain))};
+}
+
+__device__ __forceinline__ uint4 fragment(uint2 first, uint2 second) {
+    return {first.x, first.y, second.x, second.y};
+}
+
+__device__ __forceinline__ float joined(const float (&sums)[4], int i) {
+    return fmaf(sums[i + 2], 1.0f / kLowGain, sums[i]);
+}
+
+// Where a cell's piece goes, so that the lanes of a fragment use different banks.
+__device__ __forceinline__ int key_place(int cell, int piece) {
+    return piece ^ cell % 2 * 4;
+}
+
+__device__ __forceinline__ int value_place(int cell, int piece) {
+    return piece ^ (cell & 6);
+}
+
+template <int kHeadSize>
+union WarpMemory {
+    struct {
+        uint4 keys[kTileCells][kHeadSize / 8], values[kTileCells][kHeadSize / 8];
+    } stages[2];
+    struct {
+        float out[kGroup][kHeadSize + 4];
+        float2 stats[kGroup];
+    } result;
+};
+
+template <int kHeadSize>
+__global__ void __launch_bounds__(32 * kWarps, 3) attend_split(const __grid_constant__ AttentionArgs args) {
+    extern __shared__ __align__(16) char memory[];
+    auto * const shared = reinterpret_cast<WarpMemory<kHeadSize> *>(memory);
+    const int warp = warp_index(), lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
+    const int ratio = args.heads / args.kv_heads, passes = ceil_div(ratio, kGroup);
+    const int kv_head = blockIdx.x / passes, in_group = blockIdx.x % passes * kGroup;
+    const int first_head = kv_head * ratio + in_group, heads = min(kGroup, ratio - in_group);
+    const int sequence = blockIdx.z;
+    pdl_wait();
+
+    // Warps take the split's tiles in turn. Each lane keeps the mask and the cell of two columns.
+    const char * k = args.k.data + sequence * args.k.sequence_stride + kv_head * args.k.head_stride;
+    const char * v = args.v.data + sequence * args.v.sequence_stride + kv_head * args.v.head_stride;
+    const int column = blockIdx.y * AttentionArgs::kSplitCells + (lane / 8 * kWarps + warp) * kTileCells + lane % 8;
+    float masks[2];
+    int cells[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+        masks[half] = __half2float(__ushort_as_half(args.mask[sequence * args.mask_stride + column + 8 * half]));
+        cells[half] =
+            args.rows ? max(args.rows[size_t(sequence) * args.cells + column + 8 * half], 0) : column + 8 * half;
+    }
+    static_assert(kWarpTiles * 8 == 32, "a warp's lanes cover its tiles");
+
+    const float4 * const query =
+        reinterpret_cast<const float4 *>(args.q + sequence * args.q_sequence_stride +
+                                         (first_head + min(g, heads - 1)) * args.q_head_stride) +
+        2 * t;
+    float4 raw_q[kHeadSize / 16];
+#pragma unroll
+    for (int i = 0; i < kHeadSize / 16; ++i) {
+        raw_q[i] = query[i / 2 * 8 + i % 2];
+    }
+
+    // Bit 8 * tile + i is set if the tile's column i or i + 8 can be seen.
+    const uint32_t visible = __ballot_sync(kAllLanes, masks[0] != -INFINITY || masks[1] != -INFINITY);
+    const auto request = [&](int tile) {
+        if (tile < kWarpTiles && (visible >> 8 * tile & 0xff)) {
+            auto & stage = shared[warp].stages[tile % 2];
+            constexpr int kPieces = kHeadSize / 8;
+            __syncwarp();
+#pragma unroll
+            for (int first = 0; first < kTileCells; first += 32 / kPieces) {
+                const int cell = first + lane / kPieces, piece = lane % kPieces;
+                const uint32_t row = __shfl_sync(kAllLanes, cells[first / 8], 8 * tile + cell % 8);
+                copy_async(&stage.keys[cell][key_place(cell, piece)],
+                           k + size_t(row) * uint32_t(args.k.cell_stride) + 16 * piece);
+                copy_async(&stage.values[cell][value_place(cell, piece)],
+                           v + size_t(row) * uint32_t(args.v.cell_stride) + 16 * piece);
+            }
+        }
+        commit_copies();
+    };
+#pragma unroll 1
+    for (int tile = 0; tile < 2; ++tile) {
+        request(tile);
+    }
+    uint4 q[kHeadSize / 16];
+#pragma unroll
+    for (int i = 0; i < kHeadSize / 16; ++i) {
+        const float4 x = raw_q[i] * args.scale;
+        q[i] = fragment(split(x.x, x.y), split(x.z, x.w));
+    }
+
+    float out[kHeadSize / 8][4] = {};
+    float top = kNoScore, total = 0.0f;
+#pragma unroll 1
+    for (int tile = 0; tile < kWarpTiles; request(tile++ + 2)) {
+        if ((visible >> 8 * tile & 0xff) == 0) {
+            continue;
+        }
+        await_copies<1>();
+        __syncwarp();
+        const auto & stage = shared[warp].stages[tile % 2];
+        float mask[4];
+#pragma unroll
+        for (int c = 0; c < 4; ++c) {
+            mask[c] = __shfl_sync(kAllLanes, masks[c / 2], 8 * tile + 2 * t + c % 2);
+        }
+
+        float p[4];
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+            float scores[4] = {};
+#pragma unroll
+            for (int i = 0; i < kHeadSize / 32; ++i) {
+                const uint4 key = stage.keys[8 * half + g][key_place(g, 4 * i + t)];
+                mma_f16(scores, q[2 * i], key.x, key.y);
+                mma_f16(scores, q[2 * i + 1], key.z, key.w);
+            }
+#pragma unroll
+            for (int c = 2 * half; c < 2 * half + 2; ++c) {
+                p[c] = mask[c] != -INFINITY ? joined(scores, c % 2) + mask[c] : -INFINITY;
+            }
+        }
+        const float new_top = fmaxf(top, lane_max<4>(fmaxf(fmaxf(p[0], p[1]), fmaxf(p[2], p[3]))));
+        const float fade = __expf(top - new_top);
+        top = new_top;
+        total *= fade;
+#pragma unroll
+        for (float & x : p) {
+            x = __expf(x - top);
+            total += x;
+        }
+        const uint4 weights = fragment(split(p[0], p[1]), split(p[2], p[3]));
+        uint4 values[4];
+#pragma unroll
+        for (int n = 0; n < kHeadSize / 8; ++n) {
+            if (n % 8 == 0) {
+#pragma unroll
+                for (int c = 0; c < 4; ++c) {
+                    const int cell = c / 2 * 8 + 2 * t + c % 2;
+                    values[c] = stage.values[cell][value_place(cell, n + g)];
+                }
+            }
+            // Column g of tile n is value 64 * (n / 8) + 8 * g + n % 8 of the head.
+            const auto word = [&](int c) { return reinterpret_cast<const uint32_t *>(&values[c])[n % 8 / 2]; };
+            const int pick = n % 2 ? 0x7632 : 0x5410;
+#pragma unroll
+            for (float & x : out[n]) {
+                x *= fade;
+            }
+            mma_f16(out[n], weights, permute(word(0), word(1), pick), permute(word(2), word(3), pick));
+        }
+    }
+
+    __syncwarp();
+    total = lane_sum<4>(total);
+    if (t == 0) {
+        shared[warp].result.stats[g] = {top, total};
+    }
+#pragma unroll
+    for (int n = 0; n < kHeadSize / 8; n += 4) {
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+            *reinterpret_cast<float4 *>(&shared[warp].result.out[g][64 * (n / 8) + 8 * (2 * t + i) + n % 8]) = {
+                joined(out[n], i), joined(out[n + 1], i), joined(out[n + 2], i), joined(out[n + 3], i)};
+        }
+    }
+    __syncthreads();
+
+    for (int item = threadIdx.x; item < heads * kHeadSize / 4; item += 32 * kWarps) {
+        const int head = item / (kHeadSize / 4), quad = item % (kHeadSize / 4);
+        float2 stats{kNoScore, 0.0f};
+        float4 sum{};
+#pragma unroll
+        for (int w = 0; w < kWarps; ++w) {
+            stats.x = fmaxf(stats.x, shared[w].result.stats[head].x);
+        }
+#pragma unroll
+        for (int w = 0; w < kWarps; ++w) {
+            const float fade = __expf(shared[w].result.stats[head].x - stats.x);
+            stats.y = fmaf(shared[w].result.stats[head].y, fade, stats.y);
+            sum = sum + reinterpret_cast<const float4 *>(shared[w].result.out[head])[quad] * fade;
+        }
+        const size_t partial = (size_t(sequence) * args.heads + first_head + head) * args.splits() + blockIdx.y;
+        reinterpret_cast<float4 *>(args.partial_out)[partial * (kHeadSize / 4) + quad] = sum;
+        if (quad == 0) {
+            reinterpret_cast<float2 *>(args.partial_stats)[partial] = stats;
+        }
+    }
+}
+
+constexpr int kJoinedSplits = 16;
+
+struct JoinLaunch : AttentionArgs {
+    int stride; // between the splits that hold an earlier pass's results
+};
+
+// One warp joins up to 16 of a head's splits, in order, into the first of them, or into the output if that is all.
+// A wholly masked split adds exact zeros, so a sequence's bits do not depend on the longest one.
+__global__ void __launch_bounds__(32 * kWarps) join_splits(const __grid_constant__ JoinLaunch args) {
+    const int row = blockIdx.x * kWarps + warp_index(), lane = threadIdx.x % 32;
+    const int quads = args.head_size / 4, stride = args.stride, start = blockIdx.y * kJoinedSplits * stride;
+    const int end = min(args.splits() - start, kJoinedSplits * stride);
+    if (args.sinks) {
+        prefetch(args.sinks + row % args.heads);
+    }
+    pdl_wait();
+    if (row >= args.sequences * args.heads) {
+        return;
+    }
+    const size_t partial = size_t(row) * args.splits() + start;
+    float2 * const stats = reinterpret_cast<float2 *>(args.partial_stats) + partial;
+    float4 * const parts = reinterpret_cast<float4 *>(args.partial_out) + partial * quads + lane % quads;
+    const float sink = args.sinks ? args.sinks[row % args.heads] : -INFINITY;
+    float top = kNoScore, total = 0.0f;
+    float4 sum{};
+    constexpr int kAhead = 8;
+#pragma unroll 1
+    for (int first = 0; first < end; first += kAhead * stride) {
+        float2 next_stats[kAhead];
+        float4 next_parts[kAhead];
+#pragma unroll
+        for (int i = 0; i < kAhead; ++i) {
+            const int split = first + i * stride;
+            next_stats[i] = split < end ? stats[split] : float2{kNoScore, 0.0f};
+            next_parts[i] = split < end ? parts[split * quads] : float4{};
+        }
+#pragma unroll
+        for (int i = 0; i < kAhead; ++i) {
+            const float new_top = fmaxf(top, next_stats[i].x);
+            const float fade = __expf(top - new_top), gain = __expf(next_stats[i].x - new_top);
+            top = new_top;
+            total = total * fade + next_stats[i].y * gain;
+            sum = sum * fade + next_parts[i] * gain;
+        }
+    }
+    __syncwarp();
+    if (gridDim.y > 1) {
+        if (lane < quads) {
+            *parts = sum;
+        }
+        if (lane == 0) {
+            *stats = {top, total};
+        }
+    } else if (lane < quads) {
+        reinterpret_cast<float4 *>(args.out)[size_t(row) * quads + lane] = sum * reciprocal(total + __expf(sink - top));
+    }
+}
+
+} // namespace
+
+void attend(const Queue & queue, const AttentionArgs & args) {
+    const dim3 grid(args.kv_heads * ceil_div(args.heads / args.kv_heads, kGroup), args.splits(), args.sequences);
+    launch(queue, args.head_size == 64 ? attend_split<64> : attend_split<128>, grid, 32 * kWarps,
+           kWarps * (args.head_size == 64 ? sizeof(WarpMemory<64>) : sizeof(WarpMemory<128>)), args);
+    for (int stride = 1; stride == 1 || stride < args.splits(); stride *= kJoinedSplits) {
+        const dim3 joins(ceil_div(args.sequences * args.heads, kWarps),
+                         ceil_div(args.splits(), stride * kJoinedSplits));
+        launch(queue, join_splits, joins, 32 * kWarps, 0, JoinLaunch{args, stride});
+    }
+}
+
+} // namespace flashrt

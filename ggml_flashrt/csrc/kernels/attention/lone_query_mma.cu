@@ -1,0 +1,280 @@
+// A lone query on tensor cores: with the bits of stock's MMA kernel, which sums in F16, or to about 20 bits.
+//
+// A split is a run of tiles. Each of four warps keeps a softmax of its own over cells 16w to 16w + 15 of a tile's two
+// halves, and copies them itself. Cells are the rows of the MMAs, and eight heads their columns. The precise form sums
+// in F32, and takes Q and the weights as a high and a low half.
+#include "core/launch.cuh"
+#include "kernels/attention/lone_query_parts.cuh"
+
+namespace flashrt::one_token {
+namespace {
+
+constexpr int kHeads = Splitting::kMmaHeads;
+constexpr int kCellWarps = 4, kWarps = kHeads + 2, kWarpCells = kTileCells / kCellWarps;
+constexpr float kLowGain = 2048.0f, kWeightGain = 16384.0f; // keep low halves out of F16's subnormals
+
+template <int kHeadSize>
+struct Shared {
+    union {
+        typename CellBuffer<kHeadSize, kWarpCells>::Rows cells[2];
+        float sums[kHeads][kHeadSize + 4];
+    } warps[kCellWarps];
+    FreshHeads<kHeadSize> fresh;
+    typename Parts<kHeadSize, false>::Inbox inbox;
+    alignas(16) half queries[2][kHeads][kHeadSize + 8]; // high and low
+    float tops[kHeads][kCellWarps], totals[kHeads][kCellWarps];
+};
+
+static_assert(sizeof(Shared<128>) <= Splitting::kSharedBytes, "the matcher counts on this");
+
+// The output for 16 of a head's values: rows g and g + 8, of heads 2t and 2t + 1.
+template <bool kPrecise>
+struct Sums {
+    uint32_t pairs[2] = {};
+
+    __device__ void scale(float2 by) {
+        for (uint32_t & pair : pairs) {
+            pair = scale_pair(pair, by.x, by.y);
+        }
+    }
+    __device__ void add(uint4 values, const uint2 (&weights)[2]) { mma_f16(pairs, values, weights[0].x, weights[0].y); }
+    __device__ float operator[](int i) const {
+        const half2 pair = bit_cast<half2>(pairs[i / 2]);
+        return i % 2 ? __high2float(pair) : __low2float(pair);
+    }
+};
+
+template <>
+struct Sums<true> {
+    float sums[4] = {};
+
+    __device__ void scale(float2 by) {
+        for (int i = 0; i < 4; ++i) {
+            sums[i] *= i % 2 ? by.y : by.x;
+        }
+    }
+    __device__ void add(uint4 values, const uint2 (&weights)[2]) {
+        mma_f16(sums, values, weights[1].x, weights[1].y);
+        mma_f16(sums, values, weights[0].x, weights[0].y);
+    }
+    __device__ float operator[](int i) const { return sums[i] * (1.0f / kWeightGain); }
+};
+
+// Over the eight lanes that share t.
+template <typename Combine>
+__device__ __forceinline__ float over_rows(float x, Combine combine) {
+#pragma unroll
+    for (int step = 16; step >= 4; step /= 2) {
+        x = combine(x, __shfl_xor_sync(kAllLanes, x, step));
+    }
+    return x;
+}
+
+template <int kHeadSize, bool kPrecise>
+class WarpSoftmax {
+public:
+    using Buffer = CellBuffer<kHeadSize, kWarpCells>;
+
+    // Turns a tile's keys into weights, and scales what was summed so far to their largest score.
+    __device__ __forceinline__ void weigh(const Shared<kHeadSize> & shared, const Buffer & keys,
+                                          const Column & column) {
+        const int lane = threadIdx.x % 32;
+        float scores[2][4] = {}, low[2][4] = {};
+#pragma unroll
+        for (int i = 0; i < kHeadSize / 16; i += 2) {
+            const auto query = [&](int part) {
+                return load_tiles<false>(&shared.queries[part][lane % 8][16 * i + lane / 8 * 8]);
+            };
+            const uint4 high_q = query(0), low_q = kPrecise ? query(1) : uint4{};
+#pragma unroll
+            for (int n = 0; n < 4; ++n) {
+                const int run = n % 2, step = n / 2;
+                const uint4 key = load_tiles<false>(&keys.piece(16 * run + lane % 16, 2 * (i + step) + lane / 16));
+                mma_f16(scores[run], key, step ? high_q.z : high_q.x, step ? high_q.w : high_q.y);
+                if constexpr (kPrecise) {
+                    mma_f16(low[run], key, step ? low_q.z : low_q.x, step ? low_q.w : low_q.y);
+                }
+            }
+        }
+        float p[4][2]; // rows g + 8r, of the lane's two heads
+#pragma unroll
+        for (int r = 0; r < 4; ++r) {
+            const float mask = __shfl_sync(kAllLanes, column.mask(), 8 * r + lane / 4);
+#pragma unroll
+            for (int h = 0; h < 2; ++h) {
+                const float score = scores[r / 2][r % 2 * 2 + h];
+                p[r][h] = (kPrecise ? fmaf(low[r / 2][r % 2 * 2 + h], 1.0f / kLowGain, score) : score) + mask;
+            }
+        }
+        float kept[2];
+#pragma unroll
+        for (int h = 0; h < 2; ++h) {
+            const float best = fmaxf(fmaxf(p[0][h], p[1][h]), fmaxf(p[2][h], p[3][h])) + kHeadroom;
+            kept[h] = raise_top(tops_[h], over_rows(best, fmaxf));
+            float sum = 0.0f;
+#pragma unroll
+            for (int r = 0; r < 4; ++r) {
+                sum += p[r][h] = __expf(p[r][h] - tops_[h]);
+            }
+            totals_[h] = fmaf(kept[h], totals_[h], sum);
+        }
+        scale(kept);
+#pragma unroll
+        for (int r = 0; r < 4; ++r) {
+            const float gain = kPrecise ? kWeightGain : 1.0f;
+            const half2 high = __floats2half2_rn(p[r][0] * gain, p[r][1] * gain);
+            const half2 rest =
+                __floats2half2_rn(p[r][0] * gain - __low2float(high), p[r][1] * gain - __high2float(high));
+#pragma unroll
+            for (int part = 0; part <= kPrecise; ++part) {
+                uint2 & weights = weights_[r / 2][part];
+                (r % 2 ? weights.y : weights.x) = transpose_tile(bit_cast<uint32_t>(part ? rest : high));
+            }
+        }
+    }
+
+    __device__ __forceinline__ void add(const Buffer & values) {
+        const int lane = threadIdx.x % 32;
+#pragma unroll
+        for (int run = 0; run < 2; ++run) {
+#pragma unroll
+            for (int i = 0; i < kHeadSize / 16; ++i) {
+                const int row = 16 * run + lane / 16 * 8 + lane % 8;
+                sums_[i].add(load_tiles<true>(&values.piece(row, 2 * i + lane / 8 % 2)), weights_[run]);
+            }
+        }
+    }
+
+    // Meets the lane's two `sinks`, if any, and leaves the warp's results in shared memory.
+    __device__ __forceinline__ void finish(Shared<kHeadSize> & shared, bool has_sinks, float2 sinks) {
+        const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+        float kept[2] = {1.0f, 1.0f};
+#pragma unroll
+        for (int h = 0; h < 2; ++h) {
+            totals_[h] = over_rows(totals_[h], [](float a, float b) { return a + b; });
+            if (has_sinks) {
+                const float sink = h ? sinks.y : sinks.x;
+                kept[h] = raise_top(tops_[h], sink);
+                totals_[h] = fmaf(kept[h], totals_[h], __expf(sink - tops_[h]));
+            }
+            if (g == 0) {
+                shared.tops[2 * t + h][warp] = tops_[h];
+                shared.totals[2 * t + h][warp] = totals_[h];
+            }
+        }
+        scale(kept);
+#pragma unroll
+        for (int i = 0; i < kHeadSize / 4; ++i) {
+            shared.warps[warp].sums[2 * t + i % 2][i / 2 * 8 + g] = sums_[i / 4][i % 4];
+        }
+    }
+
+private:
+    __device__ __forceinline__ void scale(const float (&by)[2]) {
+#pragma unroll
+        for (auto & sums : sums_) {
+            sums.scale({by[0], by[1]});
+        }
+    }
+
+    Sums<kPrecise> sums_[kHeadSize / 16];
+    uint2 weights_[2][2]; // of each run of 16 cells, high and low
+    float tops_[2] = {kNoScore, kNoScore}, totals_[2] = {};
+};
+
+template <int kHeadSize, bool kPrecise>
+__global__ void __launch_bounds__(32 * kWarps, 2) attend_mmas(const __grid_constant__ SplitLaunch args) {
+    extern __shared__ __align__(16) char memory[];
+    Shared<kHeadSize> & shared = *reinterpret_cast<Shared<kHeadSize> *>(memory);
+    const int warp = warp_index(), lane = threadIdx.x % 32, tiles = args.cells / kTileCells;
+    const int start = blockIdx.x * tiles / gridDim.x, end = (blockIdx.x + 1) * tiles / gridDim.x;
+    const HeadGroup group(args);
+    Parts<kHeadSize, false>::open(args, group, shared.inbox);
+    pdl_begin(args.unfinished.constant);
+
+    const auto column_in = [&](int tile) {
+        return Column(args, tile * kTileCells + lane / 16 * 64 + 16 * warp + lane % 16,
+                      tile < end && warp < kCellWarps);
+    };
+    Column column = column_in(start), next = column_in(start + 1);
+    auto & cells = shared.warps[warp % kCellWarps].cells;
+    const CellBuffer<kHeadSize, kWarpCells> keys(args, 0, group.kv_head, cells[0], shared.fresh),
+        values(args, 1, group.kv_head, cells[1], shared.fresh);
+    const bool has_sinks = args.sinks && end == tiles && warp == 0;
+    const auto sink = [&](int h) {
+        return has_sinks ? __ldcg(args.sinks + group.first + min(lane % 4 * 2 + h, group.count - 1)) : 0.0f;
+    };
+    const float2 sinks{sink(0), sink(1)};
+    HeadTaker<kHeadSize> heads(args, group);
+    keys.request(column);
+    values.request(column);
+    const Parts<kHeadSize, false> parts(args, group, shared.inbox, warp % kHeads);
+    heads.take(shared.fresh, [&](int head, int place, float x) {
+        const half high = kPrecise ? __float2half(x * args.scale) : scaled_query(x, args.scale);
+        shared.queries[0][head][place] = high;
+        if constexpr (kPrecise) {
+            shared.queries[1][head][place] = __float2half((x * args.scale - __half2float(high)) * kLowGain);
+        }
+    });
+
+    if (warp < kCellWarps) {
+        WarpSoftmax<kHeadSize, kPrecise> softmax;
+#pragma unroll 1
+        for (int tile = start; tile < end; ++tile) {
+            const Column later = column_in(tile + 2);
+            const bool visible = __any_sync(kAllLanes, column.visible());
+            keys.land(column);
+            if (visible) {
+                softmax.weigh(shared, keys, column);
+            }
+            keys.request(next);
+            values.land(column);
+            if (visible) {
+                softmax.add(values);
+            }
+            values.request(next);
+            column = next;
+            next = later;
+        }
+        softmax.finish(shared, has_sinks, sinks);
+    }
+    __syncthreads();
+
+    if (warp < group.count) {
+        const float * tops = shared.tops[warp];
+        const float top = fmaxf(fmaxf(tops[0], tops[1]), fmaxf(tops[2], tops[3]));
+        float totals[kCellWarps], sums[kHeadSize / 32] = {};
+#pragma unroll
+        for (int w = 0; w < kCellWarps; ++w) {
+            const float gain = __expf(tops[w] - top);
+            totals[w] = gain * shared.totals[warp][w];
+#pragma unroll
+            for (int i = 0; i < kHeadSize / 32; ++i) {
+                sums[i] = fmaf(shared.warps[w].sums[warp][32 * i + lane], gain, sums[i]);
+            }
+        }
+#pragma unroll
+        for (int i = 0; i < kHeadSize / 32; ++i) {
+            parts.send(32 * i + lane, sums[i]);
+        }
+        if (lane < 2) {
+            parts.send(kHeadSize + lane, lane ? tree_sum<kCellWarps>(totals) : top);
+        }
+    }
+    parts.close();
+}
+
+template <int kHeadSize>
+void launch_form(const Queue & queue, const LoneQueryArgs & args) {
+    const bool precise = args.splitting.form == Splitting::mma_f32;
+    launch_splits(queue, precise ? attend_mmas<kHeadSize, true> : attend_mmas<kHeadSize, false>, 32 * kWarps,
+                  sizeof(Shared<kHeadSize>), args, kHeads);
+}
+
+} // namespace
+
+void attend_by_mmas(const Queue & queue, const LoneQueryArgs & args) {
+    (args.head_size == 64 ? launch_form<64> : launch_form<128>)(queue, args);
+}
+
+} // namespace flashrt::one_token

@@ -1,0 +1,81 @@
+// From a product's raw sums to its outputs.
+#pragma once
+
+#include "kernels/formats/nvfp4.h"
+#include "kernels/matmul/staging.cuh"
+#include "kernels/rows/stock_math.cuh"
+
+namespace flashrt::batched {
+
+// Neighbouring rows of one column.
+template <int kRows>
+struct alignas(4 * kRows) Span {
+    float values[kRows];
+
+    __device__ void operator+=(Span other) {
+#pragma unroll
+        for (int i = 0; i < kRows; ++i) {
+            values[i] += other.values[i];
+        }
+    }
+};
+
+class Epilogue {
+public:
+    __device__ Epilogue(const Product & product, int expert)
+        : product_(product), expert_(expert), scale_(load_scale(product.matrix, expert)),
+          up_scale_(load_scale(product.up, expert)) {}
+
+    // `column` is the token or the pair. `up` counts only for a GLU.
+    template <int kRows>
+    __device__ __forceinline__ void store(int column, int row, Span<kRows> span, Span<kRows> up) const {
+        const Merge & merge = product_.merge;
+        const int rows = product_.matrix.rows;
+        const size_t at = size_t(column) * rows + row;
+#pragma unroll
+        for (int i = 0; i < kRows; ++i) {
+            float & value = span.values[i];
+            if (i == 0 || row + i < rows) {
+                value = finish(product_.matrix, value, scale_, row + i);
+                if (product_.up.data) {
+                    value = swiglu(value, finish(product_.up, up.values[i], up_scale_, row + i));
+                }
+                value = apply(merge, value, merge.residual ? merge.residual[at + i] : 0.0f);
+            }
+        }
+        if (product_.staged) {
+            Bf16 * staged = product_.staged + size_t(column) * staged_width(rows);
+            if constexpr (kRows == 4) {
+                store_staged(staged, row, bit_cast<float4>(span), false);
+            } else {
+                staged[staged_position(row)] = bit_cast<Bf16>(__float2bfloat16(span.values[0]));
+            }
+        }
+        if (merge.out && rows % kRows == 0) {
+            *reinterpret_cast<Span<kRows> *>(merge.out + at) = span;
+        } else if (merge.out) {
+#pragma unroll
+            for (int i = 0; i < kRows; ++i) {
+                if (row + i < rows) {
+                    merge.out[at + i] = span.values[i];
+                }
+            }
+        }
+    }
+
+private:
+    // Made to depend on the thread, or the compiler would wait for it at once, to move it to a uniform register.
+    static __device__ float load_scale(const Matrix & matrix, int expert) {
+        return matrix.scale ? matrix.scale[expert + threadIdx.y] : 1.0f;
+    }
+
+    __device__ __forceinline__ float finish(const Matrix & matrix, float sum, float scale, int row) const {
+        return fmaf(sum * kDecodedGain, scale, matrix.bias ? matrix.bias[expert_ * matrix.rows + row] : 0.0f);
+    }
+
+    const Product & product_;
+    int expert_;
+    float scale_, up_scale_;
+};
+
+} // namespace flashrt::batched

@@ -1,0 +1,53 @@
+// The weighted sum of each token's experts, in slot order, with the shared expert and the residual.
+#include "core/launch.cuh"
+#include "kernels/matmul/matmul.h"
+#include "kernels/rows/stock_math.cuh"
+
+namespace flashrt::batched {
+
+constexpr int kCombineThreads = 128;
+
+static __global__ void __launch_bounds__(kCombineThreads) combine_quads(const __grid_constant__ CombineArgs args) {
+    pdl_wait();
+    const int quads = args.width / 4, quad = blockIdx.y * kCombineThreads + threadIdx.x;
+    const size_t token = blockIdx.x, at = token * quads + quad;
+    if (quad >= quads) {
+        return;
+    }
+    const auto load = [&](const float * rows, size_t index) {
+        return rows ? reinterpret_cast<const float4 *>(rows)[index] : float4{};
+    };
+    const float4 residual = load(args.merge.residual, at);
+    // Adding minus zero changes no bit of the first product.
+    float4 sum = args.shared ? load(args.shared, at) : float4{-0.0f, -0.0f, -0.0f, -0.0f};
+    const float4 * part = reinterpret_cast<const float4 *>(args.parts) + token * args.slots * quads + quad;
+    const float * weight = args.weights + token * args.slots;
+    constexpr int kTogether = 8; // loads in flight
+#pragma unroll 1
+    for (int left = args.slots; left > 0; left -= kTogether, part += kTogether * quads, weight += kTogether) {
+        float4 parts[kTogether];
+        float weights[kTogether], factors[kTogether];
+#pragma unroll
+        for (int i = 0; i < kTogether; ++i) {
+            parts[i] = part[min(i, left - 1) * quads];
+            weights[i] = weight[min(i, left - 1)];
+            factors[i] = args.factors ? args.factors[weight - args.weights + min(i, left - 1)] : 1.0f;
+        }
+#pragma unroll
+        for (int i = 0; i < kTogether; ++i) {
+            if (i < left) {
+                const float4 x = parts[i] * factors[i];
+                const float w = weights[i];
+                sum = {fmaf(x.x, w, sum.x), fmaf(x.y, w, sum.y), fmaf(x.z, w, sum.z), fmaf(x.w, w, sum.w)};
+            }
+        }
+    }
+    reinterpret_cast<float4 *>(args.merge.out)[at] = apply(args.merge, sum, residual);
+}
+
+void combine(const Queue & queue, const CombineArgs & args) {
+    launch(queue, combine_quads, dim3(args.tokens, ceil_div(args.width / 4, kCombineThreads)), kCombineThreads, 0,
+           args);
+}
+
+} // namespace flashrt::batched

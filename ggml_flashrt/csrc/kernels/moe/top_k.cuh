@@ -1,0 +1,120 @@
+// One warp chooses a token's experts and weighs them, as stock's topk_moe kernel does.
+#pragma once
+
+#include <cfloat>
+
+#include "kernels/rows/stock_math.cuh"
+
+namespace flashrt {
+
+// Lane s gets slot s.
+struct Choice {
+    int expert;
+    float weight;
+};
+
+// An integer that sorts as the float does. Zero is below every key.
+__device__ __forceinline__ uint32_t sort_key(float x) {
+    const uint32_t bits = __float_as_uint(x + 0.0f);
+    return bits ^ (uint32_t(int32_t(bits) >> 31) | 0x80000000u);
+}
+
+__device__ __forceinline__ float lowest_if_nan(float x) {
+    return isnan(x) ? -FLT_MAX : x;
+}
+
+// The whole warp calls `chosen(slot, expert)` as soon as it knows a slot's expert.
+// `kPlain` promises 32 * kPerLane experts and no bias.
+template <int kPerLane, bool kPlain, typename Chosen>
+__device__ __forceinline__ Choice choose_experts(const Gating & gating, const float * logits, Chosen chosen) {
+    const int lane = threadIdx.x % 32;
+    float probabilities[kPerLane];
+    uint32_t keys[kPerLane];
+
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) {
+        probabilities[i] = kPlain || lane + 32 * i < gating.experts ? logits[lane + 32 * i] : -INFINITY;
+    }
+    float factor = 1.0f;
+    if (gating.sigmoid) {
+#pragma unroll
+        for (float & p : probabilities) {
+            p = sigmoid(p);
+        }
+    } else {
+        float top = -INFINITY;
+#pragma unroll
+        for (float p : probabilities) {
+            top = fmaxf(top, p);
+        }
+        top = lane_max(top);
+        float sum = 0.0f;
+#pragma unroll
+        for (float & p : probabilities) {
+            p = __expf(p - top);
+            sum += p;
+        }
+        factor = reciprocal(lane_sum(sum));
+    }
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) {
+        const bool present = kPlain || lane + 32 * i < gating.experts;
+        const float p = probabilities[i] = lowest_if_nan(probabilities[i] * factor);
+        keys[i] = present ? sort_key(!kPlain && gating.bias ? lowest_if_nan(p + gating.bias[lane + 32 * i]) : p) : 0;
+    }
+
+    Choice choice{0, 0.0f};
+#pragma unroll 1
+    for (int slot = 0; slot < gating.slots; ++slot) {
+        uint32_t best = 0, first = kMaxExperts;
+#pragma unroll
+        for (uint32_t key : keys) {
+            best = max(best, key);
+        }
+        const uint32_t winner = __reduce_max_sync(kAllLanes, best);
+#pragma unroll
+        for (int i = kPerLane - 1; i >= 0; --i) {
+            first = keys[i] == best ? lane + 32 * i : first;
+        }
+        const int expert = __reduce_min_sync(kAllLanes, best == winner ? first : kMaxExperts);
+        chosen(slot, expert);
+#pragma unroll
+        for (int i = 0; i < kPerLane; ++i) {
+            keys[i] = expert == lane + 32 * i ? 0x007fffff : keys[i]; // the key of minus infinity
+        }
+        choice.expert = lane == slot ? expert : choice.expert;
+    }
+
+    float sum = 0.0f; // stock adds each weight in the lane that held it
+#pragma unroll 2
+    for (int slot = 0; slot < gating.slots; ++slot) {
+        const int expert = __shfl_sync(kAllLanes, choice.expert, slot);
+        float mine = 0.0f;
+#pragma unroll
+        for (int i = 0; i < kPerLane; ++i) {
+            mine = expert == lane + 32 * i ? probabilities[i] : mine;
+        }
+        sum += mine;
+        const float weight = __shfl_sync(kAllLanes, mine, expert % 32);
+        choice.weight = lane == slot ? weight : choice.weight;
+    }
+    if (gating.normalize) {
+        choice.weight *= reciprocal(fmaxf(lane_sum(sum), gating.least_sum));
+    }
+    choice.weight *= gating.factor;
+    return choice;
+}
+
+template <typename Chosen>
+__device__ __forceinline__ Choice choose_experts(const Gating & gating, const float * logits, Chosen chosen) {
+    if (gating.experts == 256 && !gating.bias) {
+        return choose_experts<8, true>(gating, logits, chosen);
+    }
+    if (gating.experts == 128 && !gating.bias) {
+        return choose_experts<4, true>(gating, logits, chosen);
+    }
+    return gating.experts <= 64 ? choose_experts<2, false>(gating, logits, chosen)
+                                : choose_experts<kMaxExperts / 32, false>(gating, logits, chosen);
+}
+
+} // namespace flashrt

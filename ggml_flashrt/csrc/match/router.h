@@ -1,0 +1,17 @@
+// The router stage of moeffn: norm, logits, and the choice of experts.
+#pragma once
+
+#include "match/parts.h"
+
+namespace flashrt {
+
+struct RouterPart {
+    NormPart norm;
+    RouterMatrix matrix;
+    Gating gating;
+    Tensor ids, weights;
+    bool constant;
+};
+std::optional<RouterPart> take_router(Walk & walk);
+
+} // namespace flashrt

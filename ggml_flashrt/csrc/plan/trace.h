@@ -1,0 +1,27 @@
+// Where a batched window left its intermediate values, for the host reference to check stage by stage.
+#pragma once
+
+#include "kernels/matmul/matmul.h"
+
+namespace flashrt {
+
+// Rows that the device formed in F32 and then rounded for a matmul.
+struct TracedRows {
+    const float * exact = nullptr;          // [rows][width]; null for a window's own input, if it has no norm
+    const batched::Bf16 * staged = nullptr; // [rows][staged_width(width)], in the order for the plan's tokens
+};
+
+// Device pointers, valid until the next window runs. What a window does not have is null.
+struct Trace {
+    TracedRows input;               // a row for each token, or for each pair with `row_per_slot`
+    const float * products[3] = {}; // NormedPlan: each projection, before its head operations
+    const float * logits = nullptr; // [tokens][experts]
+    const int32_t * ids = nullptr;  // [tokens][slots]
+    const float * weights = nullptr;
+    TracedRows dense_hidden;              // [tokens]
+    TracedRows routed_hidden;             // [tokens][slots]. BF16 has F32's range, so the amax rescale is left out.
+    const float * shared_part = nullptr;  // [tokens][width]: the shared expert's down projection
+    const float * routed_parts = nullptr; // [tokens][slots][width]: scaled, not yet weighted
+};
+
+} // namespace flashrt
