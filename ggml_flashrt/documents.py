@@ -41,7 +41,7 @@ def read_document(path: Path, kind: str, shape: type[Document]) -> Document:
 
 def write_document(path: Path, kind: str, document: Any) -> None:
     text = yaml.safe_dump(_header(kind) | asdict(document), sort_keys=False, default_flow_style=None, width=200)
-    with atomic_output(path) as temporary:
+    with atomic_output(path, revises=True) as temporary:
         temporary.write_text(text, encoding="utf-8")
 
 

@@ -7,24 +7,31 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ggml_flashrt.errors import UserError
+from ggml_flashrt.overwrites import require_no_input
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def require_writable(path: Path) -> None:
     """Refuse now an output file that could not be written after long work."""
+    require_no_input(path)
     _create_temporary(path).unlink()
 
 
 @contextmanager
-def atomic_output(path: Path) -> Iterator[Path]:
+def atomic_output(path: Path, revises: bool = False) -> Iterator[Path]:
     """Yield an empty temporary file beside `path`, which becomes `path` on success and is removed on failure.
 
-    An unwritable `path` is refused on entry, before the caller does any work.
+    An unwritable `path` is refused on entry, before the caller does any work. So is an input of the command, unless
+    the caller `revises` that file on purpose.
     """
+    if not revises:
+        require_no_input(path)
     temporary = _create_temporary(path)
     try:
         yield temporary
+        if not revises:
+            require_no_input(path)  # it may have been read since
         temporary.replace(path)
     except OSError as error:
         if error.errno in DISK_FULL:

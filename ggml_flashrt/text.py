@@ -6,6 +6,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 from ggml_flashrt.errors import UserError
+from ggml_flashrt.overwrites import note_input
 
 CODE_CHARACTERS = 2_000_000
 PASSAGE_CHARACTERS = 600
@@ -37,6 +38,7 @@ def mixed_text() -> str:
 
 def read_text_file(path: Path) -> str:
     """A user's text, the same with or without a byte-order mark and with any line endings."""
+    note_input(path)
     try:
         text = path.read_text(encoding="utf-8-sig")
     except OSError as error:

@@ -13,6 +13,7 @@ from ggml_flashrt.cache import CACHE_VARIABLE
 from ggml_flashrt.host.binding import load_binding
 from ggml_flashrt.host.build import PREBUILT_VARIABLE, ensure_builds
 from ggml_flashrt.host.driver import installed_gpus
+from ggml_flashrt.models.inspect import check_model
 from ggml_flashrt.models.presets import PRESETS
 from ggml_flashrt.models.synth import synthesize
 
@@ -62,6 +63,20 @@ def tiny_model(tmp_path_factory):
         return folder / f"{preset}.gguf"
 
     return lambda name: write(name.removesuffix("-tiny") + "-tiny")
+
+
+@pytest.fixture
+def with_zeros(tmp_path):
+    """A function that gives a copy of a model in which one tensor is all zeros."""
+
+    def copy(model, name):
+        path = shutil.copy(model, tmp_path / "with-zeros.gguf")
+        (tensor,) = (tensor for tensor in check_model(path).tensors if tensor.name == name)
+        with path.open("r+b") as file:
+            os.pwrite(file.fileno(), bytes(tensor.nbytes), tensor.offset)
+        return path
+
+    return copy
 
 
 @pytest.fixture

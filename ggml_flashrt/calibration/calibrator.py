@@ -8,10 +8,11 @@ from gguf import Keys
 from ggml_flashrt.calibration import spec, store
 from ggml_flashrt.calibration.samples import Sample, stratified_samples, take_samples
 from ggml_flashrt.calibration.scales import Calibration, Key, percentile_to_drop_one, samples_to_drop_one
+from ggml_flashrt.checks.soundness import check_sound_model
 from ggml_flashrt.console import notice
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.host.build import BuildRequest
-from ggml_flashrt.models.inspect import Model, check_model
+from ggml_flashrt.models.inspect import Model
 from ggml_flashrt.text import mixed_text
 
 SEQUENCE_LENGTH = 512
@@ -37,7 +38,7 @@ class Calibrator:
     ) -> None:
         if sequence_length < 1:
             raise UserError(f"the sequence length is {sequence_length}; give 1 or more.")
-        self._model = check_model(Path(model))
+        self._model = check_sound_model(Path(model))
         self._reference = None if reference is None else _check_reference(Path(reference), self._model)
         self._hash = store.checkpoint_hash(self._model)
         self._length = sequence_length
@@ -111,7 +112,7 @@ class Calibrator:
 
 
 def _check_reference(path: Path, model: Model) -> Model:
-    reference = check_model(path)
+    reference = check_sound_model(path)
     reference.require_unquantized()
     if reference.metadata.get(Keys.Tokenizer.LIST) != model.metadata.get(Keys.Tokenizer.LIST):
         raise UserError(f"{path} has another vocabulary than the model; give the model's 16-bit original.")

@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from ggml_flashrt.calibration.samples import Sample
 from ggml_flashrt.checks.identity.worker import THREADS, batches
+from ggml_flashrt.checks.soundness import require_varied
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.host import binding
 from ggml_flashrt.host.builds import Builds
@@ -23,6 +24,7 @@ from ggml_flashrt.models.inspect import Model
 Tokens = Sequence[int]
 Item = TypeVar("Item")
 
+FEW_TOKENS = 4
 STEP = 128  # tokens a batch; each gets logits, or the host would skip its last layer and the head
 
 
@@ -30,6 +32,7 @@ STEP = 128  # tokens a batch; each gets logits, or the host would skip its last 
 class Runner:
     loaded: binding.Model
     probe: Probe
+    path: Path
 
     def tokenize(self, samples: Sequence[Sample], length: int, noun: str = "sample") -> list[Tokens]:
         """The first `length` tokens of each sample."""
@@ -51,6 +54,11 @@ class Runner:
                 )
             yield map(context.decode, batches(tokens, STEP))
 
+    def require_varied_logits(self, tokens: Tokens) -> None:
+        """Constant ones would have a cosine of 1 with any scales."""
+        with self.steps(tokens[:FEW_TOKENS]) as steps:
+            require_varied(next(steps), self.path)
+
     def callback(self, name: str, state: ctypes.Structure) -> dict[str, Any]:
         """The settings that run one of the probe's evaluation callbacks."""
         function = ctypes.cast(self.probe.library[name], self.loaded.llama.ggml_backend_sched_eval_callback)
@@ -62,7 +70,7 @@ def open_runner(builds: Builds, model: Model) -> Iterator[Runner]:
     llama = binding.load_binding(builds.flashrt)
     # The emulation reads the weights, which it cannot do once the CPU backend has repacked them.
     with binding.load_model(llama, model.files[0], use_extra_bufts=False) as loaded:
-        yield Runner(loaded, Probe(builds.probe))
+        yield Runner(loaded, Probe(builds.probe), model.files[0])
 
 
 def progress(items: Sequence[Item], job: str) -> Iterable[Item]:

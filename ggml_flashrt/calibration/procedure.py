@@ -38,9 +38,12 @@ def calibrate_anew(
     with ExitStack() as stack:
         log = stack.enter_context(captured_log(load_binding(builds.flashrt)))
         runner = stack.enter_context(open_runner(builds, model))
-        original = Emulator(builds, stack.enter_context(open_runner(builds, reference)), {}) if reference else None
+        sixteen_bits = stack.enter_context(open_runner(builds, reference)) if reference else None
+        original = Emulator(builds, sixteen_bits, {}) if sixteen_bits else None
         seen = runner.tokenize(samples, key.sequence_length)
         unseen = _unseen(runner, held_out, seen, key.sequence_length)
+        for each in filter(None, (runner, sixteen_bits)):
+            each.require_varied_logits(seen[0])
 
         products = watch_products(runner, model, seen)
         percentile = 100 if key.percentile is None else key.percentile

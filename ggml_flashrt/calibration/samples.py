@@ -2,6 +2,7 @@
 
 import json
 import operator
+from collections import Counter
 from collections.abc import Container, Iterable, Sequence
 from itertools import islice
 from pathlib import Path
@@ -47,13 +48,16 @@ def stratified_samples(
     """`count` pieces, evenly spaced in evenly spread documents; fewer only if the documents have no more."""
     size = sequence_length * PIECE_CHARACTERS_A_TOKEN
     cut = [pieces for document in documents if (pieces := _pieces(document, size, excluded))]
-    strata = min(len(cut), max(count // 2, 3), count)
+    if count >= sum(map(len, cut)):
+        return [piece for pieces in cut for piece in pieces]
+    longest = max(map(len, cut))
+    strata = min(len(cut), max(count // 2, 3, count // longest), count)
     while strata < len(cut) and sum(map(len, spread(cut, strata))) < count:
         strata += 1  # short documents cannot fill their shares
     chosen = spread(cut, strata)
-    turns = (index for turn in range(count) for index, pieces in enumerate(chosen) if turn < len(pieces))
-    taken = list(islice(turns, count))
-    return [piece for index, pieces in enumerate(chosen) for piece in spread(pieces, taken.count(index))]
+    turns = (index for turn in range(longest) for index, pieces in enumerate(chosen) if turn < len(pieces))
+    taken = Counter(islice(turns, count))
+    return [piece for index, pieces in enumerate(chosen) for piece in spread(pieces, taken[index])]
 
 
 def _pieces(document: str, size: int, excluded: Container[Sample]) -> list[str]:

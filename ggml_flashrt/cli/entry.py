@@ -2,6 +2,7 @@
 
 import signal
 import sys
+from collections.abc import Callable
 from typing import NoReturn
 
 import click
@@ -11,11 +12,11 @@ from ggml_flashrt.errors import UserError
 from ggml_flashrt.files import DISK_FULL
 
 GATE_FAILED = 1
+ENDINGS = (signal.SIGTERM, signal.SIGHUP)
 
 
 def run(command: click.Command, name: str | None = None) -> NoReturn:
-    # As an exception, termination still removes temporary files and ends workers.
-    signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
+    _handle_endings(_end)
     try:
         sys.exit(command.main(prog_name=name, standalone_mode=False, help_option_names=["-h", "--help"]))
     except click.Abort:
@@ -30,6 +31,18 @@ def run(command: click.Command, name: str | None = None) -> NoReturn:
     except OSError as error:
         fix = "free some space" if error.errno in DISK_FULL else "mend that and try again"
         _fail(UserError(f"{error}; {fix}."))
+
+
+def _handle_endings(handler: Callable[[int, object], None]) -> None:
+    for number in ENDINGS:
+        if signal.getsignal(number) != signal.SIG_IGN:  # nohup's choice stands
+            signal.signal(number, handler)
+
+
+def _end(number: int, _frame: object) -> NoReturn:
+    """As an exception, a signal still removes temporary files and ends children."""
+    _handle_endings(lambda _number, _frame: None)  # a closing terminal and its shell send one each
+    sys.exit(128 + number)
 
 
 def _fail(error: click.ClickException) -> NoReturn:

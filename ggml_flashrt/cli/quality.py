@@ -13,11 +13,19 @@ from ggml_flashrt.checks.quality.tasks.scores import FEWEST_LOST, format_scores,
 from ggml_flashrt.checks.quality.verdict import FEWEST_SAMPLES, format_judgement
 from ggml_flashrt.checks.quality.worker import Job
 from ggml_flashrt.checks.report import write_progress, write_report
+from ggml_flashrt.checks.soundness import check_sound_model
 from ggml_flashrt.cli.entry import conclude
-from ggml_flashrt.cli.options import NO_GPU, PATH, CheckOptions, check_options, json_option, list_option
+from ggml_flashrt.cli.options import (
+    NO_GPU,
+    PATH,
+    CheckOptions,
+    check_options,
+    json_option,
+    list_option,
+    server_flags_argument,
+)
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.host.stats import format_counts
-from ggml_flashrt.models.inspect import check_model
 from ggml_flashrt.text import mixed_text, read_text_file
 
 
@@ -46,8 +54,8 @@ def logits(
     """Judge FlashRT's logits, with the switches of --set. The baseline is stock."""
     if positions > contexts[0]:
         raise UserError(f"a context of {contexts[0]} does not have {positions} positions; give fewer --positions.")
-    check_model(path)
-    check_model(reference).require_unquantized()
+    check_sound_model(path)
+    check_sound_model(reference).require_unquantized()
     text = read_text_file(file) if file else mixed_text()
     rig = options.open_rig()
     if not rig.builds.devices:
@@ -88,7 +96,7 @@ def arrays(reference: Path, baseline: Path, candidate: Path, yardstick: Path | N
 @click.option("--clients", type=click.IntRange(1, 256), default=1, help="Requests at once.")
 @click.option("--seconds", type=click.IntRange(1, 3600), default=10, help="Time limit of one program.")
 @click.option("--memory", type=click.IntRange(64, 2**20), default=1024, metavar="MIB", help="Its memory limit.")
-@click.argument("flags", nargs=-1, metavar="[-- llama-server flags]")
+@server_flags_argument
 @check_options
 def tasks(
     options: CheckOptions,
@@ -104,7 +112,7 @@ def tasks(
 ) -> None:
     """Judge FlashRT's pass rate on a JSON Lines file of Python tasks. The baseline is stock."""
     chosen = read_tasks(file, FEWEST_LOST)
-    check_model(path)
+    check_sound_model(path)
     if not run_code:
         raise UserError(
             "scoring runs the model's code with your rights, and is no sandbox; add --run-code to allow that."

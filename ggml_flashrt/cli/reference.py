@@ -7,10 +7,10 @@ import click
 from ggml_flashrt.checks.host_reference import check_reference
 from ggml_flashrt.checks.reference_lines import format_runs
 from ggml_flashrt.checks.report import write_report
+from ggml_flashrt.checks.soundness import check_sound_model
 from ggml_flashrt.cli.entry import conclude
 from ggml_flashrt.cli.options import PATH, CheckOptions, check_options
 from ggml_flashrt.errors import UserError
-from ggml_flashrt.models.inspect import check_model
 from ggml_flashrt.text import mixed_text, read_text_file
 
 LEAST_TOKENS = 4  # the overlay checks no smaller batch
@@ -53,7 +53,7 @@ def host_reference(
         raise UserError(
             f"a context of {context} cannot hold a batch of {max(ubatches)}; use -c {max(ubatches)} or more."
         )
-    model = check_model(path)
+    model = check_sound_model(path)
     model.require_nvfp4()
     text = read_text_file(file) if file else mixed_text()
     rig = options.open_rig()

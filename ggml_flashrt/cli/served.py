@@ -9,26 +9,46 @@ from ggml_flashrt.bench.served.loads import client_sweep, length_sweep, require_
 from ggml_flashrt.bench.served.report import SweepReport, format_sweep, report_sweep
 from ggml_flashrt.bench.served.verdict import is_exact
 from ggml_flashrt.checks.report import write_progress, write_report
+from ggml_flashrt.checks.soundness import check_sound_model
 from ggml_flashrt.cli.entry import conclude
-from ggml_flashrt.cli.options import NO_GPU, PATH, POSITIVE, CheckOptions, check_options, list_option
-from ggml_flashrt.models.inspect import check_model
+from ggml_flashrt.cli.options import (
+    NO_GPU,
+    PATH,
+    POSITIVE,
+    CheckOptions,
+    check_options,
+    list_option,
+    server_flags_argument,
+)
 from ggml_flashrt.models.synth import has_random_weights
 
 SWEEPS = ("lengths", "clients")
+MOST_REQUESTS = 10_000  # every prompt is made before the first is sent
+REQUESTS = click.IntRange(1, MOST_REQUESTS)
 
 
 @click.command(context_settings={"show_default": True})
 @click.option("-m", "--model", "path", type=PATH, required=True, help="A GGUF.")
 @click.option("--sweep", "names", type=click.Choice(SWEEPS), multiple=True, default=SWEEPS, help="May be repeated.")
 @list_option("--lengths", default="1000,8000,32000,100000", least=1, help="lengths: prompt tokens of one client.")
-@click.option("--requests", type=POSITIVE, default=20, help="lengths: timed requests; fewer for long prompts.")
-@click.option("--warmups", type=click.IntRange(min=0), default=15, help="lengths: requests before those.")
-@list_option("--clients", default="1,8,32", least=1, help="clients: numbers of clients at once.")
+@click.option(
+    "--requests",
+    type=REQUESTS,
+    default=20,
+    help="lengths: timed requests; fewer for long prompts.",
+)
+@click.option("--warmups", type=click.IntRange(0, MOST_REQUESTS), default=15, help="lengths: requests before those.")
+@list_option("--clients", default="1,8,32", least=1, most=256, help="clients: numbers of clients at once.")
 @click.option("--client-length", type=POSITIVE, default=1000, help="clients: prompt tokens.")
-@click.option("--rounds", type=POSITIVE, default=3, help="clients: timed requests of each client, after one warm-up.")
+@click.option(
+    "--rounds",
+    type=REQUESTS,
+    default=3,
+    help="clients: timed requests of each client, after one warm-up.",
+)
 @click.option("-n", "generated", type=click.IntRange(min=2), default=128, help="Generated tokens of each request.")
 @click.option("--window", metavar="WINDOW", help="Judge one window: FlashRT with it on, off, on.")
-@click.argument("flags", nargs=-1, metavar="[-- llama-server flags]")
+@server_flags_argument
 @check_options
 def served_bench(
     options: CheckOptions,
@@ -53,7 +73,7 @@ def served_bench(
         client_sweep(clients, client_length, generated, rounds, flags),
     )
     sweeps = [sweep for sweep in every_sweep if sweep.name in names]
-    model = check_model(path)
+    model = check_sound_model(path)
     for sweep in sweeps:
         require_fit(model, sweep)
     rig = options.open_rig()

@@ -10,7 +10,7 @@ from ggml_flashrt.checks.soak.memory import Gauge
 from ggml_flashrt.checks.soak.traffic import SHORTEST_FOLLOWED, Traffic
 from ggml_flashrt.checks.soak.verdict import find_problems, format_memory, format_tally
 from ggml_flashrt.cli.entry import conclude
-from ggml_flashrt.cli.options import NO_GPU, PATH, CheckOptions, check_options
+from ggml_flashrt.cli.options import NO_GPU, PATH, CheckOptions, check_options, server_flags_argument
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.host.rig import describe_exit
 from ggml_flashrt.host.server import gpu_flags, running_server
@@ -30,7 +30,7 @@ SECONDS = click.IntRange(1, 7 * 24 * 3600)
 @click.option("--timeout", type=SECONDS, default=300, help="Seconds after which a request has failed.")
 @click.option("--slack", type=click.IntRange(min=0), default=0, metavar="MIB", help="Growth of memory to allow.")
 @click.option("--no-memory", is_flag=True, help="Do not check device memory.")
-@click.argument("flags", nargs=-1, metavar="[-- llama-server flags]")
+@server_flags_argument
 @check_options
 def soak(
     options: CheckOptions,

@@ -29,7 +29,7 @@ def update_docs(check: bool, project: Path) -> None:
             notice(f"{name} was measured with other kernels or patches than the present ones.")
     for path, content in regenerated.stale.items():
         if not check:
-            with atomic_output(path) as temporary:
+            with atomic_output(path, revises=True) as temporary:
                 temporary.write_bytes(content)
         click.echo(f"{'out of date' if check else 'wrote'}: {path.relative_to(project)}")
     if check:

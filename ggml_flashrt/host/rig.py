@@ -1,5 +1,6 @@
 """What every check runs on: a pair of builds, and an environment that the user's shell cannot change in silence."""
 
+import hashlib
 import os
 import signal
 import subprocess
@@ -22,11 +23,20 @@ VOIDING_PREFIXES = ("FRT_", "GGML_FLASHRT_", "GGML_CUDA_FLASHRT_", "LLAMA_ARG_",
 HOST_PREFIXES = ("GGML_", "LLAMA_", "CUDA_VISIBLE_DEVICES")
 SECRETS = ("LLAMA_API_KEY",)  # a check would print and record it, and its own servers would ask for it
 LOCATIONS = (CACHE_VARIABLE, PREBUILT_VARIABLE, LIBRARY_VARIABLE)  # they change no result
+CONFIG_HOME = "XDG_CONFIG_HOME"
+CONFIG = Path("llama.cpp", "config.ini")  # flags for the host's programs, under the user's and the system's folder
+SYSTEM_CONFIG_HOME = Path("/etc")
 
 
 def ignored_variables() -> list[str]:
     """The variables in the user's environment that a check does not pass on."""
     return sorted(name for name in os.environ if name.startswith(VOIDING_PREFIXES + SECRETS) and name not in LOCATIONS)
+
+
+def ignored_config(settings: Mapping[str, str]) -> Path | None:
+    """The user's config.ini, if there is one and a check's programs do not read it."""
+    path = Path(os.environ.get(CONFIG_HOME) or os.path.expanduser("~/.config"), CONFIG)  # noqa: PTH111 (never raises)
+    return path if CONFIG_HOME not in settings and os.access(path, os.R_OK) else None
 
 
 @dataclass(frozen=True)
@@ -45,16 +55,27 @@ class Rig:
         return [window.name for window in self.windows if switches & {DISABLE_ALL, window.switch}]
 
     def variables(self) -> dict[str, str]:
-        """The settings, and the inherited variables that steer the host. They reach both builds."""
+        """The settings, the inherited variables that steer the host, and `configs`. They reach both builds."""
         skipped = (*ignored_variables(), *LOCATIONS)
         names = [name for name in os.environ if name.startswith(HOST_PREFIXES) and name not in skipped]
-        return {name: os.environ[name] for name in sorted(names)} | dict(self.settings)
+        return {name: os.environ[name] for name in sorted(names)} | dict(self.settings) | self.configs()
+
+    def configs(self) -> dict[str, str]:
+        """A digest, since it may hold a secret, of each config.ini that is read. The system's cannot be hidden."""
+        paths = {str(SYSTEM_CONFIG_HOME / CONFIG): SYSTEM_CONFIG_HOME / CONFIG}
+        if CONFIG_HOME in self.settings:
+            paths[f"${CONFIG_HOME}/{CONFIG}"] = Path(self.settings[CONFIG_HOME] or Path.home() / ".config", CONFIG)
+        return {
+            name: f"sha256:{hashlib.sha256(path.read_bytes()).hexdigest()[:16]}"
+            for name, path in paths.items()
+            if os.access(path, os.R_OK)
+        }
 
     def environment(self, build: Path, switches: Mapping[str, str]) -> dict[str, str]:
         """The environment of a process of `build`. `switches` are the check's own, and have the last word."""
         ignored = ignored_variables()
         inherited = {name: value for name, value in os.environ.items() if name not in ignored}
-        return {**inherited, **library_path(build), **self.settings, **switches}
+        return {**inherited, CONFIG_HOME: os.devnull, **library_path(build), **self.settings, **switches}
 
     def run(
         self, build: Path, program: str, arguments: Command, switches: Mapping[str, str]

@@ -14,6 +14,7 @@ from urllib.error import HTTPError
 from urllib.request import ProxyHandler, Request, build_opener
 
 from ggml_flashrt.errors import UserError
+from ggml_flashrt.host.rig import describe_exit
 from ggml_flashrt.host.tools import Command, failure
 
 LISTENING = re.compile(r"listening on (http://127\.0\.0\.1:\d+)\s")
@@ -44,6 +45,11 @@ class Server:
 
     def keep_log(self) -> None:
         self._log = self.log
+
+    def require_clean_exit(self) -> None:
+        """Once it has stopped. A crash at shutdown comes after every answer, so nothing else shows it."""
+        if self.status != 0:
+            raise UserError(f"the server ended badly: {describe_exit(self.status, self.log)}; -v shows its log.")
 
 
 @contextmanager

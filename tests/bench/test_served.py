@@ -85,8 +85,18 @@ def test_a_later_failure_keeps_a_finished_sweep(run, builds_with, tiny_model, tm
     assert [sweep["name"] for sweep in json.loads((tmp_path / "out.json.partial").read_text())["sweeps"]] == ["lengths"]
 
 
-def test_a_candidate_that_dies_is_a_failed_gate(builds_with, tiny_model):
-    rig = Rig(builds_with("sys.exit('error: planted')"))
+DIES_AT_SHUTDOWN = """
+import signal, subprocess
+server = subprocess.Popen([real, *sys.argv[1:]])
+signal.signal(signal.SIGTERM, lambda *_: server.terminate())
+server.wait()
+sys.exit("error: planted")
+"""
+
+
+@pytest.mark.parametrize("body", ["sys.exit('error: planted')", DIES_AT_SHUTDOWN], ids=["start", "shutdown"])
+def test_a_candidate_that_dies_is_a_failed_gate(builds_with, tiny_model, body):
+    rig = Rig(builds_with(body))
     with pytest.raises(click.ClickException, match=r"leg 2 \(FlashRT\) failed.*planted") as caught:
         run_legs(rig, tiny_model("llama"), SWEEP, choose_legs(rig, None))
     assert caught.value.exit_code == 1

@@ -144,3 +144,9 @@ def test_bad_input_gets_one_line(run, model, tmp_path, folder, monkeypatch, cont
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
     assert cause in done.stderr
     assert not folder.exists()
+
+
+def test_constant_logits_get_no_calibration(folder, model, with_zeros):
+    with pytest.raises(UserError, match="constant logits"):
+        Calibrator(with_zeros(model, "output_norm.weight"), 16).calibrate()
+    assert not list(folder.iterdir())

@@ -45,3 +45,8 @@ def test_the_highest_percentile_that_drops_an_outlier(samples):
 def test_held_out_pieces_avoid_the_samples():
     documents = ["0-0 0-1 0-2 ", "1-0 0-1 "]
     assert stratified_samples(documents, 8, 1, excluded=["0-1 ", "1-0 "]) == ["0-0 ", "0-2 "]
+
+
+def test_more_samples_than_the_documents_have_cost_no_more():
+    assert stratified_samples(["0-0 0-1 ", "1-0 "], 10**30, 1) == ["0-0 ", "0-1 ", "1-0 "]
+    assert len(stratified_samples(["0-0 "] * 100_000, 99_999, 1)) == 99_999

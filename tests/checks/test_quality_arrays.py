@@ -67,6 +67,7 @@ def test_verdicts(noisy, noise, second, passed, verdict):
         (np.zeros((64, 7)), "the same samples"),
         (np.zeros((3, 7)), "8 samples or more"),
         (np.full(SHAPE, np.inf), "not finite"),
+        (np.zeros(SHAPE), "one value throughout"),
         (np.full(SHAPE, "a"), "real numbers"),
         (np.full(SHAPE, None), "numpy.save"),
     ],

@@ -63,3 +63,9 @@ def test_a_context_that_cannot_run_keeps_those_before_it(judge, tmp_path):
     (tmp_path / "text").write_text("A few words. " * 20)
     assert judge("-f", tmp_path / "text", "--contexts", "48,4096").returncode == 2
     assert [path["step"] for path in json.loads((tmp_path / "out.json.partial").read_text())["paths"]] == [16, 1]
+
+
+def test_constant_logits_are_refused(judge, with_zeros, tmp_path):
+    synthesize(MODEL, tmp_path / "whole.gguf")
+    done = judge("-m", with_zeros(tmp_path / "whole.gguf", "output_norm.weight"))
+    assert done.returncode == 2 and "with-zeros.gguf gives constant logits" in done.stderr

@@ -83,6 +83,13 @@ def test_a_server_error_names_the_task(judge, mock, broken, status):
     assert done.returncode == status and "tasks.jsonl, line 3: " in done.stderr.splitlines()[-1]
 
 
+def test_a_crash_at_shutdown_fails(judge, mock):
+    mock("stock", range(8))
+    mock("flashrt", range(8), fault="teardown")
+    done = judge("--run-code")
+    assert done.returncode == 1 and "the server ended badly" in done.stderr
+
+
 def test_a_model_that_solves_nothing_on_the_real_servers_gets_no_verdict(judge, tmp_path):
     done = judge("--run-code", "-n", 4, "--set", "GGML_FLASHRT_NO_BATCHED=1", "--", "-t", 1)
     assert done.returncode == 2 and "the baseline passed 0 tasks" in done.stderr

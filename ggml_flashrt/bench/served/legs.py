@@ -56,6 +56,7 @@ def run_legs(rig: Rig, model: Path, sweep: Sweep, legs: Sequence[Leg]) -> list[L
                 for load in sweep.loads:
                     notice(f"  {load}: {load.requests} requests after {load.warmups} warm-ups")
                     runs[load] = run_load(server.url, load, prompts[load])
+            server.require_clean_exit()
         except UserError as error:
             if number == 1 or leg.build == rig.builds.stock:
                 raise

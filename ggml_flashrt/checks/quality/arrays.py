@@ -18,6 +18,8 @@ def judge_arrays(reference: Path, baseline: Path, candidate: Path, second_baseli
             raise UserError(f"{path} has shape {values.shape} and {reference} {shape}; save the same samples in each.")
         if path in trusted and not is_finite(values):
             raise UserError(f"{path} has values that are not finite; give a sound reference and baseline.")
+        if path in trusted and values.min() == values.max():
+            raise UserError(f"{path} holds one value throughout, which shows nothing; save real outputs.")
     second = arrays[second_baseline or baseline]
     yardstick = measure(arrays[baseline], second, squared_error)[0].loss
     return judge(arrays[reference], arrays[baseline], arrays[candidate], squared_error, yardstick)

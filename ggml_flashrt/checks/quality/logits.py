@@ -11,6 +11,7 @@ import numpy as np
 from ggml_flashrt.checks.quality.distance import is_finite, kl_divergence, log_perplexity, measure
 from ggml_flashrt.checks.quality.verdict import Judgement, format_judgement, judge
 from ggml_flashrt.checks.quality.worker import Job, save_logits
+from ggml_flashrt.checks.soundness import require_varied
 from ggml_flashrt.console import notice
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.host.process import call_in_process
@@ -80,4 +81,6 @@ def _run(rig: Rig, build: Path, job: Job, scratch: str) -> _Output:
     logits = np.memmap(out, np.float32, "r").reshape(job.positions, -1)
     if is_stock and not is_finite(logits):
         raise UserError(f"stock's logits for {job.model} are not finite; use another model.")
+    if is_stock:
+        require_varied(logits, job.model)
     return _Output(done.result, logits, fire_counts(done.log))

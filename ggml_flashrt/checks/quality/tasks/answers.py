@@ -57,6 +57,7 @@ def collect_answers(rig: Rig, build: Path, asking: Asking, tasks: Sequence[Task]
         finally:
             clients.shutdown(wait=False, cancel_futures=True)  # after an interrupt, stopping the server ends the rest
     rig.show(server.log)
+    server.require_clean_exit()
     return Answers(texts, fire_counts(server.log))
 
 
