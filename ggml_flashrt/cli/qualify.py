@@ -9,6 +9,7 @@ import click
 from ggml_flashrt import layout
 from ggml_flashrt.checks.preset_model import preset_model
 from ggml_flashrt.checks.report import write_progress, write_report
+from ggml_flashrt.checks.soundness import check_sound_model
 from ggml_flashrt.cli.entry import conclude
 from ggml_flashrt.cli.options import NO_GPU, PATH, CheckOptions, Matching, check_options
 from ggml_flashrt.documents import read_document
@@ -19,8 +20,10 @@ from ggml_flashrt.gates.catalog import format_catalog
 from ggml_flashrt.gates.e2e import EndToEnd
 from ggml_flashrt.gates.golden import golden_path
 from ggml_flashrt.gates.manifest import check_manifest
+from ggml_flashrt.gates.patch_gate import check_patches, unreached
 from ggml_flashrt.gates.pins import Pins, check_pins
 from ggml_flashrt.gates.protocols import ServerFailure
+from ggml_flashrt.host.check_flags import require_check_flags
 from ggml_flashrt.models.inspect import check_model
 
 BINDINGS = layout.PROJECT / "bindings"
@@ -68,17 +71,24 @@ def qualify(
         raise UserError("a golden comes from stock, not from a running server; give --update-golden without --url.")
     if path and families:
         raise UserError("the model decides the family; give -m without --family.")
-    model = check_model(path) if path else None
+    model = check_sound_model(path) if path else None
     bindings = read_bindings(folder, (model.architecture,) if model else families)
     if url and len(bindings) > 1:
         raise UserError("--url needs to know the server's model; give -m MODEL, or one --family for its preset.")
-    flags = {family: _split(server_flags or binding.e2e.flags) for family, binding in bindings.items()}
+    flags = {
+        family: _split(binding.e2e.flags if server_flags is None else server_flags)
+        for family, binding in bindings.items()
+    }
     pinned = read_document(pins, "pins", Pins)
     rig = options.open_rig()
 
     gates = {"pins": _judge("pins", check_pins(rig, pinned))}
     for family, binding in bindings.items():
         gates[f"manifest {family}"] = _judge(f"manifest {family}", check_manifest(rig, binding))
+    if e2e and not url and not (update_golden and any(gates.values())):
+        gates["e2e host patches"] = _judge("e2e host patches", check_patches(rig, timeout))
+        if left := unreached(bool(rig.builds.devices)):
+            click.echo(f"not run  the code of patch {', '.join(left)}{'' if rig.builds.devices else ', with no GPU'}")
     if update_golden and any(gates.values()):
         click.echo("No golden is recorded, and the e2e gate does not run, while another gate is red.")
     elif e2e:
@@ -99,9 +109,11 @@ def qualify(
 
 def _split(flags: str) -> list[str]:
     try:
-        return shlex.split(flags)
+        words = shlex.split(flags)
     except ValueError as error:
         raise UserError(f"cannot split the server flags {flags!r}: {error}; quote them as for a shell.") from error
+    require_check_flags(words)
+    return words
 
 
 def _run_e2e(gate: EndToEnd, url: str | None, update: bool) -> Iterator[str]:

@@ -1,25 +1,30 @@
 """The end-to-end gate: a server's answers to fixed requests equal the golden's."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
+
 from ggml_flashrt.checks.identity.expected import expected_windows
+from ggml_flashrt.checks.soundness import require_varied
 from ggml_flashrt.console import notice
 from ggml_flashrt.documents import write_document
-from ggml_flashrt.errors import UserError
 from ggml_flashrt.gates.golden import Golden, describe_setup, differences, read_golden, require_same
-from ggml_flashrt.gates.protocols import PROTOCOLS, Client, Completion, ServerFailure
+from ggml_flashrt.gates.protocols import PROTOCOLS, Client, Completion, fixed_prompt
+from ggml_flashrt.gates.serving import gate_server
 from ggml_flashrt.host.rig import Rig
-from ggml_flashrt.host.server import Server, running_server
-from ggml_flashrt.host.stats import STATS_ON, fire_counts
+from ggml_flashrt.host.server import Server
+from ggml_flashrt.host.stats import fire_counts
 from ggml_flashrt.models.inspect import Model
 
-PROMPT_TOKENS = {"decode": 1, "batch": 24, "prefill": 160}
-EXACT = ["decode"]  # no batch ever has two tokens, so stock's bits hold with every default window on
+LONG = "long"  # a golden need not have it
+PROMPT_TOKENS = {"decode": 1, "batch": 24, "prefill": 160, LONG: 1}
+EXACT = ["decode", LONG]  # no batch ever has two tokens, so stock's bits hold with every default window on
 STEPS = 16
+LONG_STEPS = 256 + STEPS  # the last STEPS are kept, before which the cache has grown
 TOP = 5
 WARM_UPS = 2
 
@@ -36,6 +41,9 @@ class EndToEnd:
     def check(self, url: str | None) -> Iterator[str]:
         """Ask the server at `url`, or else start FlashRT's, whose windows must then fire too."""
         golden = read_golden(self.path, self._setup)
+        _require_varied(golden.answers, self.model)
+        if LONG not in golden.answers:
+            notice(f"{self.path} ends before the cache grows; --update-golden adds a longer answer.")
         if url:
             yield from self._compare(golden, self._client(url))
             return
@@ -49,6 +57,7 @@ class EndToEnd:
         with self._serving(self.rig.builds.stock) as server:
             description = self._client(server.url).describe()
             stock = _ask(self._client(server.url), from_stock)
+        _require_varied(stock, self.model)
         with self._serving(self.rig.builds.flashrt) as server:
             answers = _ask(self._client(server.url), PROMPT_TOKENS)
         unlike_stock = differences(stock, {name: answers[name] for name in stock})
@@ -68,36 +77,31 @@ class EndToEnd:
 
     def _compare(self, golden: Golden, client: Client) -> Iterator[str]:
         require_same(self.path, golden.server, client.describe())
-        return differences(golden.answers, _ask(client, PROMPT_TOKENS))
+        names = [name for name in PROMPT_TOKENS if name != LONG or name in golden.answers]
+        return differences(golden.answers, _ask(client, names))
 
     def _silent(self, server: Server, recorded: Iterable[str]) -> list[str]:
         needed = expected_windows(self.model, self.rig.switched_off()) if self.rig.builds.devices else []
         fired = fire_counts(server.log)
         return [f"{window} never fired" for window in dict.fromkeys([*needed, *recorded]) if window not in fired]
 
-    @contextmanager
-    def _serving(self, build: Path) -> Iterator[Server]:
-        environment = self.rig.environment(build, STATS_ON)
-        environment.pop("LLAMA_API_KEY", None)
-        started = False
-        try:
-            with running_server(build, ["-m", self.model.files[0], *self.flags], environment) as server:
-                started = True
-                yield server
-        except UserError as error:
-            # Stock has started with this model and these flags, now or when the golden was recorded.
-            if not started and build == self.rig.builds.flashrt:
-                raise ServerFailure(error.message) from error
-            raise
-        finally:
-            if started:
-                self.rig.show(server.log)
+    def _serving(self, build: Path) -> AbstractContextManager[Server]:
+        return gate_server(self.rig, build, ["-m", self.model.files[0], *self.flags], {})
 
 
 def _ask(client: Client, names: Iterable[str]) -> dict[str, Completion]:
     answers = {}
     for name in names:
-        prompt = [300 + 37 * position % 701 for position in range(PROMPT_TOKENS[name])]
+        prompt = fixed_prompt(PROMPT_TOKENS[name])
+        if name == LONG:
+            whole = client.complete(prompt, LONG_STEPS, TOP)
+            answers[name] = Completion(whole.tokens[-STEPS:], whole.top[-STEPS:])
+            continue
         for _ in range(WARM_UPS + 1):
             answers[name] = client.complete(prompt, STEPS, TOP)
     return answers
+
+
+def _require_varied(answers: Mapping[str, Completion], model: Model) -> None:
+    for answer in answers.values():
+        require_varied([np.array(list(row.values())) for row in answer.top], model.files[0])

@@ -37,7 +37,7 @@ def describe_setup(rig: Rig, model: Model, flags: Sequence[str]) -> dict[str, st
         with path.open("rb") as file:
             digests.append(hashlib.file_digest(file, "sha256").hexdigest())
     inherited = {name: value for name, value in rig.variables().items() if name.startswith("GGML_")}
-    variables = sorted(f"{name}={value}" for name, value in (inherited | dict(rig.settings)).items())
+    variables = sorted(f"{name}={value}" for name, value in (inherited | dict(rig.settings) | rig.configs()).items())
     return {
         "model_sha256": " ".join(digests),
         "host": read_pin().commit,
@@ -53,7 +53,7 @@ def read_golden(path: Path, setup: Mapping[str, str]) -> Golden:
     if not path.exists():
         raise UserError(f"the e2e gate did not run, as there is no {path}; record it with --update-golden.")
     golden = read_document(path, "golden", Golden)
-    require_same(path, golden.setup, setup)
+    require_same(path, _deciding(golden.setup), _deciding(setup))
     return golden
 
 
@@ -75,6 +75,11 @@ def differences(golden: Mapping[str, Completion], answers: Mapping[str, Completi
             if found != recorded:
                 yield f"{name} request, step {step}: token and log-probabilities {found}, but the golden has {recorded}"
                 break
+
+
+def _deciding(setup: Mapping[str, str]) -> dict[str, str]:
+    """Which other cache types a build has kernels for does not decide an answer; a lost kernel shows in one."""
+    return {key: re.sub(r" \| FA_QUANTS = \S+", "", value) if key == "build" else value for key, value in setup.items()}
 
 
 def _device(rig: Rig) -> str:

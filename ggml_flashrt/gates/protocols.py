@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from math import isfinite
-from typing import Protocol
+from typing import Any, Protocol
 
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.host.server import request_json
@@ -34,10 +34,14 @@ class LlamaServer:
     url: str
     seconds: float  # for one exchange
 
+    def ask(self, route: str, body: object = None) -> Any:
+        """The caller is inside an `exchange`."""
+        return request_json(self.url + route, body)
+
     def describe(self) -> dict[str, str]:
-        with _exchange(self.url, self.seconds):
-            properties = request_json(f"{self.url}/props")
-            model = request_json(f"{self.url}/v1/models")["data"][0]["meta"]
+        with exchange(self.url, self.seconds):
+            properties = self.ask("/props")
+            model = self.ask("/v1/models")["data"][0]["meta"]
             return {
                 "build": str(properties["build_info"]),
                 "slots": str(properties["total_slots"]),
@@ -49,8 +53,8 @@ class LlamaServer:
     def complete(self, prompt: list[int], steps: int, top: int) -> Completion:
         request = {"prompt": prompt, "n_predict": steps, "n_probs": top, "return_tokens": True}
         greedy = {"temperature": 0, "samplers": ["temperature"], "ignore_eos": True, "cache_prompt": False}
-        with _exchange(self.url, self.seconds):
-            answer = request_json(f"{self.url}/completion", request | greedy)
+        with exchange(self.url, self.seconds):
+            answer = self.ask("/completion", request | greedy)
             tokens = [int(token) for token in answer["tokens"]]
             rows = [
                 {int(entry["id"]): float(entry["logprob"]) for entry in step["top_logprobs"]}
@@ -64,8 +68,12 @@ class LlamaServer:
 PROTOCOLS = {"llama-server": LlamaServer}
 
 
+def fixed_prompt(length: int, variant: int = 0) -> list[int]:
+    return [300 + (37 * position + 101 * variant) % 701 for position in range(length)]
+
+
 @contextmanager
-def _exchange(url: str, seconds: float) -> Iterator[None]:
+def exchange(url: str, seconds: float) -> Iterator[None]:
     """An alarm sets the limit, since a socket's timeout starts again with every byte that trickles in."""
 
     def expire(_number: int, _frame: object) -> None:

@@ -1,4 +1,5 @@
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -24,3 +25,10 @@ def edit(tmp_path):
         (tmp_path / name).write_text(text.replace(old, new, 1))
 
     return replace
+
+
+@pytest.fixture(scope="session")
+def planted(tmp_path_factory, compile_library):
+    """A function that gives the variables which plant one of the faults of faulty_patches.c."""
+    library = compile_library(Path(__file__).with_name("faulty_patches.c"), tmp_path_factory.mktemp("fault") / "f.so")
+    return lambda fault: {"LD_PRELOAD": str(library), "PLANT_FAULT": fault}

@@ -3,6 +3,7 @@
 import shlex
 import shutil
 import socket
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ from ggml_flashrt.errors import UserError
 from ggml_flashrt.gates.bindings import read_bindings
 from ggml_flashrt.gates.e2e import EndToEnd
 from ggml_flashrt.gates.golden import Golden, golden_path
+from ggml_flashrt.gates.protocols import Completion, ServerFailure
 from ggml_flashrt.host.builds import Builds, Device
 from ggml_flashrt.host.rig import Rig
 from ggml_flashrt.host.server import running_server
@@ -48,12 +50,13 @@ def url(host):
         yield server.url
 
 
-def test_only_update_golden_writes_one_and_each_run_writes_the_same(qualify, recorded, tmp_path):
-    done = qualify("--e2e")
+def test_only_update_golden_writes_one_and_each_run_writes_the_same(qualify, recorded, url, tmp_path):
+    done = qualify("--url", url)
     assert done.returncode == 2 and "record it with --update-golden" in done.stderr
     assert not (tmp_path / "goldens").exists()
     done = qualify("--update-golden")
     assert done.returncode == 0 and "green    e2e llama" in done.stdout, done.stdout + done.stderr
+    assert "green    e2e host patches" in done.stdout
     assert (tmp_path / "goldens" / recorded.name).read_text() == recorded.read_text()
 
 
@@ -121,3 +124,36 @@ def test_an_interrupted_update_leaves_the_old_golden(host, golden, recorded, mon
         list(gate.update())
     assert list(golden.parent.iterdir()) == [golden]
     assert golden.read_text() == recorded.read_text()
+
+
+@pytest.mark.parametrize(("fault", "sign"), [("refit", "long request, step 0"), ("shutdown", "at shutdown")])
+def test_a_fault_after_the_first_answers_is_red(host, golden, planted, monkeypatch, fault, sign):
+    for name, value in planted(fault).items():
+        monkeypatch.setenv(name, value)
+    try:
+        (problem,) = llama_gate(Rig(host), golden).check(None)
+    except ServerFailure as failure:
+        problem = str(failure)
+    assert sign in problem
+
+
+def test_a_golden_with_no_long_answer_from_a_build_with_fewer_kernels_still_judges(host, golden, url):
+    document = read_document(golden, "golden", Golden)
+    del document.answers["long"]
+    document.setup["build"] += " | FA_QUANTS = f16-f16"
+    document.answers["batch"].tokens[3] += 1
+    write_document(golden, "golden", document)
+    (problem,) = llama_gate(Rig(host), golden).check(url)
+    assert problem.startswith("batch request, step 3")
+
+
+def test_constant_logits_are_neither_recorded_nor_compared(host, golden, recorded, url, with_zeros):
+    gate = llama_gate(Rig(host), golden)
+    with pytest.raises(UserError, match="constant logits"):
+        list(replace(gate, model=check_model(with_zeros(gate.model.files[0], "output_norm.weight"))).update())
+    assert golden.read_text() == recorded.read_text()
+    document = read_document(golden, "golden", Golden)
+    document.answers["decode"] = Completion([0] * 16, [dict.fromkeys(range(5), -7.6) for _ in range(16)])
+    write_document(golden, "golden", document)
+    with pytest.raises(UserError, match="constant logits"):
+        list(gate.check(url))

@@ -100,4 +100,4 @@ def test_the_committed_golden_opens_and_is_for_the_pinned_host_and_windows(famil
     golden = read_document(path, "golden", Golden)
     assert golden.setup["host"] == PINNED.host.commit
     assert {"qkv", "b_qkv", "p_qkv"} <= set(golden.fired) <= set(PINNED.structures)
-    assert [len(answer.tokens) for answer in golden.answers.values()] == [16] * 3
+    assert [len(golden.answers[name].tokens) for name in ("decode", "batch", "prefill")] == [16] * 3

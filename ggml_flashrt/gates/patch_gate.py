@@ -1,0 +1,82 @@
+"""The e2e gate of the host patches: on requests that reach each one, FlashRT's server answers as stock's does.
+
+It needs no golden, since both servers run now, and with the exact windows alone.
+"""
+
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from ggml_flashrt.gates.catalog import opt_in_switches
+from ggml_flashrt.gates.patch_requests import ADDITIONS, PADDING, REQUESTS, SLOTS
+from ggml_flashrt.gates.protocols import LlamaServer, ServerFailure, exchange
+from ggml_flashrt.gates.serving import gate_server
+from ggml_flashrt.host.patches import host_patches
+from ggml_flashrt.host.rig import Rig
+from ggml_flashrt.host.server import gpu_flags
+from ggml_flashrt.models.presets import PRESETS
+from ggml_flashrt.models.synth import synthesize
+
+# Top-k's shortcut needs over 256 tokens for each candidate, and the staged copy of a state needs 1 MiB of it.
+SMALL = {"width": 64, "heads": 2, "kv_heads": 2, "head_width": 128, "ffn_width": 64, "vocab": 20_200}
+EXPERTS = {"experts": 8, "experts_used": 2, "expert_width": 64, "shared_width": 128}
+WINDOWED = replace(PRESETS["flint-tiny"], sliding_window=PADDING + 1, **SMALL, **EXPERTS)  # type: ignore[arg-type]
+PLAIN = replace(PRESETS["llama-tiny"], layers=2, **SMALL)  # type: ignore[arg-type]
+SERVERS = {
+    "sliding window, unified KV": (WINDOWED, "-kvu"),
+    "sliding window, KV for each slot": (WINDOWED, "-no-kvu"),
+    "full attention, KV for each slot": (PLAIN, "-no-kvu"),
+}
+FLAGS = (*gpu_flags(SLOTS * 4 * PADDING), "-np", str(SLOTS), "-b", "512", "-ub", "96", "-t", "1")
+
+
+def patch_numbers() -> list[str]:
+    return [patch.name.partition("-")[0] for patch in host_patches()]
+
+
+def unreached(has_gpu: bool) -> list[str]:
+    """The numbers of the patches whose code this gate does not run."""
+    reached = {number for request in REQUESTS for number in request.patches + request.gpu_patches * has_gpu}
+    return [number for number in patch_numbers() if number not in reached and number not in ADDITIONS]
+
+
+def check_patches(rig: Rig, seconds: float) -> Iterator[str]:
+    with tempfile.TemporaryDirectory() as folder:
+        for name, (preset, kv_flag) in SERVERS.items():
+            model = Path(folder, f"{preset.family}.gguf")
+            if not model.exists():
+                synthesize(preset, model)
+            try:
+                problems = _compare(rig, ["-m", str(model), *FLAGS, kv_flag], seconds)
+            except ServerFailure as failure:
+                problems = [str(failure)]
+            yield from (f"{name}: {problem}" for problem in problems)
+
+
+def _compare(rig: Rig, flags: list[str], seconds: float) -> list[str]:
+    exact = dict.fromkeys([*opt_in_switches(rig.windows), "FRT_FP8"], "0") | {"GGML_FLASHRT_NO_BATCHED": "1"}
+    with gate_server(rig, rig.builds.stock, flags, exact) as server:
+        stock = _answers(LlamaServer(server.url, seconds))
+    with gate_server(rig, rig.builds.flashrt, flags, exact) as server:
+        client = LlamaServer(server.url, seconds)
+        problems = [
+            f"the request {request.name!r} is answered otherwise than by stock; see patch {', '.join(request.patches)}"
+            for request, theirs, ours in zip(REQUESTS, stock, _answers(client), strict=True)
+            if ours != theirs
+        ]
+        for number in filter(ADDITIONS.__contains__, patch_numbers()):
+            with exchange(client.url, seconds):
+                problems += (f"{problem}; see patch {number}" for problem in ADDITIONS[number](client))
+    return problems
+
+
+def _answers(client: LlamaServer) -> list[object]:
+    answers = []
+    for request in REQUESTS:
+        try:
+            with exchange(client.url, client.seconds):
+                answers.append(request.send(client))
+        except ServerFailure as failure:
+            raise ServerFailure(f"at the request {request.name!r}, {failure}") from failure
+    return answers

@@ -1,0 +1,31 @@
+"""The e2e gate of the host patches, with faults planted in the real server."""
+
+import pytest
+
+from ggml_flashrt import layout
+from ggml_flashrt.gates import patch_gate
+from ggml_flashrt.gates.patch_gate import SERVERS, check_patches, unreached
+from ggml_flashrt.host.rig import Rig
+
+
+def test_every_patch_has_a_request(tmp_path, monkeypatch):
+    assert unreached(has_gpu=True) == [], "add a request that reaches it to gates/patch_requests.py"
+    assert "0009" in unreached(has_gpu=False)
+    (tmp_path / "0099-new.patch").touch()
+    monkeypatch.setattr(layout, "PATCHES", tmp_path)
+    assert unreached(has_gpu=True) == ["0099"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "signs"),
+    [
+        ("refit", ["'growing cache'"]),
+        ("sampler", ["'default'", "Aborted"]),
+        ("state", ["'resumed' is answered otherwise"]),
+        ("shutdown", ["at shutdown, the flashrt server", "Segmentation fault"]),
+    ],
+)
+def test_a_fault_in_a_patch_is_red(host, planted, monkeypatch, fault, signs):
+    monkeypatch.setattr(patch_gate, "SERVERS", dict([list(SERVERS.items())[-1]]))
+    problem, *_ = check_patches(Rig(host, planted(fault)), 600)
+    assert all(sign in problem for sign in signs), problem
