@@ -28,6 +28,8 @@ SERVERS = {
     "sliding window, KV for each slot": (WINDOWED, "-no-kvu"),
     "full attention, KV for each slot": (PLAIN, "-no-kvu"),
 }
+# Only large batches take these experts to the GPU, so the graph's memory is planned anew after each prompt.
+GPU_SERVERS = {"a layer's experts on the CPU": (WINDOWED, f"--n-cpu-moe {WINDOWED.dense_layers + 1} --no-repack")}
 FLAGS = (*gpu_flags(SLOTS * 4 * PADDING), "-np", str(SLOTS), "-b", "512", "-ub", "96", "-t", "1")
 
 
@@ -43,12 +45,12 @@ def unreached(has_gpu: bool) -> list[str]:
 
 def check_patches(rig: Rig, seconds: float) -> Iterator[str]:
     with tempfile.TemporaryDirectory() as folder:
-        for name, (preset, kv_flag) in SERVERS.items():
+        for name, (preset, flags) in (SERVERS | GPU_SERVERS if rig.builds.devices else SERVERS).items():
             model = Path(folder, f"{preset.family}.gguf")
             if not model.exists():
                 synthesize(preset, model)
             try:
-                problems = _compare(rig, ["-m", str(model), *FLAGS, kv_flag], seconds)
+                problems = _compare(rig, ["-m", str(model), *FLAGS, *flags.split()], seconds)
             except ServerFailure as failure:
                 problems = [str(failure)]
             yield from (f"{name}: {problem}" for problem in problems)

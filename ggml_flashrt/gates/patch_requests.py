@@ -76,7 +76,7 @@ def _clients(server: LlamaServer) -> object:
 
 REQUESTS = (
     Request("default", _default, ("0002", "0007"), ("0001", "0009", "0011", "0012")),
-    Request("growing cache", _growing, ("0003", "0004", "0006", "0010", "0014")),
+    Request("growing cache", _growing, ("0003", "0004", "0006", "0014"), ("0010",)),
     Request("slots together", _together, ("0005", "0007")),
     Request("resumed", _resumed, ("0013",)),
     Request("many clients", _clients, ("0008",)),

@@ -16,6 +16,11 @@ def test_every_patch_has_a_request(tmp_path, monkeypatch):
     assert unreached(has_gpu=True) == ["0099"]
 
 
+def test_the_servers_for_a_gpu_run_anywhere(host, monkeypatch):
+    monkeypatch.setattr(patch_gate, "SERVERS", patch_gate.GPU_SERVERS)
+    assert list(check_patches(Rig(host), 600)) == []
+
+
 @pytest.mark.parametrize(
     ("fault", "signs"),
     [
