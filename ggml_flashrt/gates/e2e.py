@@ -43,7 +43,7 @@ class EndToEnd:
         golden = read_golden(self.path, self._setup)
         _require_varied(golden.answers, self.model)
         if LONG not in golden.answers:
-            notice(f"{self.path} ends before the cache grows; --update-golden adds a longer answer.")
+            notice(f"{self.path} ends before the cache grows; --update-golden adds a longer answer if it fits.")
         if url:
             yield from self._compare(golden, self._client(url))
             return
@@ -53,13 +53,14 @@ class EndToEnd:
 
     def update(self) -> Iterator[str]:
         """Record stock's answers, and FlashRT's where windows reorder sums. After a problem nothing is written."""
-        from_stock = EXACT if self.rig.builds.devices else list(PROMPT_TOKENS)
         with self._serving(self.rig.builds.stock) as server:
             description = self._client(server.url).describe()
+            names = _requests(with_long=int(description.get("context", 0)) > PROMPT_TOKENS[LONG] + LONG_STEPS)
+            from_stock = [name for name in names if name in EXACT or not self.rig.builds.devices]
             stock = _ask(self._client(server.url), from_stock)
         _require_varied(stock, self.model)
         with self._serving(self.rig.builds.flashrt) as server:
-            answers = _ask(self._client(server.url), PROMPT_TOKENS)
+            answers = _ask(self._client(server.url), names)
         unlike_stock = differences(stock, {name: answers[name] for name in stock})
         if problems := [*unlike_stock, *self._silent(server, ())]:
             yield from problems
@@ -77,8 +78,7 @@ class EndToEnd:
 
     def _compare(self, golden: Golden, client: Client) -> Iterator[str]:
         require_same(self.path, golden.server, client.describe())
-        names = [name for name in PROMPT_TOKENS if name != LONG or name in golden.answers]
-        return differences(golden.answers, _ask(client, names))
+        return differences(golden.answers, _ask(client, _requests(with_long=LONG in golden.answers)))
 
     def _silent(self, server: Server, recorded: Iterable[str]) -> list[str]:
         needed = expected_windows(self.model, self.rig.switched_off()) if self.rig.builds.devices else []
@@ -87,6 +87,10 @@ class EndToEnd:
 
     def _serving(self, build: Path) -> AbstractContextManager[Server]:
         return gate_server(self.rig, build, ["-m", self.model.files[0], *self.flags], {})
+
+
+def _requests(with_long: bool) -> list[str]:
+    return [name for name in PROMPT_TOKENS if with_long or name != LONG]
 
 
 def _ask(client: Client, names: Iterable[str]) -> dict[str, Completion]:

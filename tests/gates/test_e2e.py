@@ -157,3 +157,8 @@ def test_constant_logits_are_neither_recorded_nor_compared(host, golden, recorde
     write_document(golden, "golden", document)
     with pytest.raises(UserError, match="constant logits"):
         list(gate.check(url))
+
+
+def test_a_context_too_small_for_the_long_answer_gets_the_others(host, golden):
+    assert list(replace(llama_gate(Rig(host), golden), flags=[*FLAGS, "-c", "256"]).update()) == []
+    assert list(read_document(golden, "golden", Golden).answers) == ["decode", "batch", "prefill"]
