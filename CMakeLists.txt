@@ -22,6 +22,12 @@ string(APPEND CMAKE_EXE_LINKER_FLAGS " -Wl,--allow-shlib-undefined")
 
 add_subdirectory("${FLASHRT_HOST_DIR}" host)
 add_subdirectory(ggml_flashrt/csrc/probe probe)
+add_subdirectory(ggml_flashrt/policy/native policy)
+
+# -march=native reads the same on every CPU, so ninja and ccache would keep the objects of another one.
+if(FLASHRT_CPU AND TARGET ggml-cpu)
+    target_compile_definitions(ggml-cpu PRIVATE "FLASHRT_CPU=${FLASHRT_CPU}")
+endif()
 
 # These programs print through a thread that they do not wait for, so a busy machine would lose their last lines.
 file(CONFIGURE OUTPUT drain_log.cpp CONTENT [[

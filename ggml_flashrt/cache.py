@@ -1,12 +1,12 @@
 """The cache folder, which holds downloads, builds and synthetic models."""
 
+import hashlib
+import json
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-
-from filelock import FileLock, Timeout
 
 from ggml_flashrt.console import notice
 from ggml_flashrt.errors import UserError
@@ -23,16 +23,27 @@ def cache_dir() -> Path:
     return path
 
 
+def digest(*values: object) -> str:
+    return hashlib.sha256(json.dumps(values, default=str).encode()).hexdigest()
+
+
 @contextmanager
 def locked(entry: Path) -> Iterator[None]:
     """Keep other processes out of one cache entry."""
-    entry.parent.mkdir(parents=True, exist_ok=True)
+    from filelock import FileLock, Timeout  # slow to import, and a command whose builds are finished takes no lock
+
     lock = FileLock(entry.with_name(f".{entry.name}.lock"))
     try:
+        entry.parent.mkdir(parents=True, exist_ok=True)
         lock.acquire(blocking=False)
     except Timeout:
         notice(f"Waiting for another ggml-flashrt process that is working on {entry}")
         lock.acquire()
+    except OSError as error:
+        raise UserError(
+            f"{entry} is missing or out of date, and cannot be written: {error.strerror}; "
+            f"run the command once as the cache's owner, or set {CACHE_VARIABLE} to a folder of your own."
+        ) from error
     try:
         yield
     finally:

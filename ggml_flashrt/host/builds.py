@@ -23,6 +23,25 @@ DEVICE_LINE = re.compile(r"^\s*(CUDA\d+): (.+) \(\d+ MiB, (\d+) MiB free\)$", re
 
 
 @dataclass(frozen=True)
+class Targets:
+    """What each build must have, by the names of CMake's targets. The patched one always has the probe too."""
+
+    stock: tuple[str, ...]
+    flashrt: tuple[str, ...]
+
+    def __or__(self, other: "Targets") -> "Targets":
+        return Targets(tuple(sorted({*self.stock, *other.stock})), tuple(sorted({*self.flashrt, *other.flashrt})))
+
+    def covers(self, other: "Targets") -> bool:
+        return set(self.stock) >= set(other.stock) and set(self.flashrt) >= set(other.flashrt)
+
+
+EVERYTHING = Targets(PROGRAMS, (*PROGRAMS, "flashrt-policy"))
+# Stock's libraries are the self-check's reference, and its llama-bench lists the devices.
+SERVER = Targets(stock=("llama-bench",), flashrt=("llama-server",))
+
+
+@dataclass(frozen=True)
 class Device:
     backend: str  # ggml's name for it, such as CUDA0
     name: str
@@ -54,7 +73,7 @@ class Builds:
 
     @property
     def has_cuda(self) -> bool:
-        return (self.stock / "libggml-cuda.so").exists()
+        return any((build / "libggml-cuda.so").exists() for build in (self.stock, self.flashrt))
 
     @cached_property
     def devices(self) -> list[Device]:

@@ -30,7 +30,7 @@ PURE_PYTHON = (
     "click", "diskcache", "filelock", "gguf", "jinja2", "markupsafe", "pyyaml", "tabulate", "tqdm", "typing-extensions",
 )  # fmt: skip
 # These travel where they are installed, as with the `dev` extra, so that the GPU tests run from the bundle.
-TEST_TOOLS = {"execnet", "iniconfig", "packaging", "pluggy", "pygments", "pytest", "pytest-xdist"}
+TEST_TOOLS = {"execnet", "iniconfig", "packaging", "pluggy", "pygments", "pytest", "pytest-xdist", "websockets"}
 # Larger than the largest library, so that the second of two near-twins compresses to their difference.
 DICTIONARY_BYTES = 192 << 20
 LAUNCHER = f"""#!/bin/sh

@@ -33,6 +33,20 @@ def installed_gpus(library: str = "libcuda.so.1") -> list[Gpu]:
     return [_describe(driver, ordinal) for ordinal in range(count.value)]
 
 
+def driver_cuda(library: str = "libcuda.so.1") -> tuple[int, int] | None:
+    """The newest CUDA release that the driver knows, such as (12, 8)."""
+    try:
+        driver = ctypes.CDLL(library)
+    except OSError:
+        return None
+    number = ctypes.c_int()
+    return cuda_release(number.value) if driver.cuDriverGetVersion(ctypes.byref(number)) == 0 else None
+
+
+def cuda_release(number: int) -> tuple[int, int]:
+    return number // 1000, number % 1000 // 10
+
+
 def driver_version(library: str = "libnvidia-ml.so.1") -> str | None:
     """The driver's release, such as 580.65.06, if its management library tells it."""
     try:

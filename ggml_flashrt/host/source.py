@@ -17,18 +17,23 @@ def sdist_dir() -> Path:
     """The unpacked source distribution, fetched on first use. It holds `llama_cpp/` and `vendor/llama.cpp/`."""
     pin = read_pin()
     folder = cache_dir() / "sources" / pin.sha256[:12]
-    with locked(folder):
-        if not folder.exists():
-            archive = folder.with_name(f"{pin.stem}.tar.gz")
-            if not archive.exists():
-                _download(pin, archive)
-            _check_hash(pin, archive)
-            with staged_folder(folder) as staging, tarfile.open(archive) as tar:
-                tar.extraction_filter = lambda member, _path: member  # the hash vouches for the archive
-                tar.extractall(staging, (member for member in tar if ".git" not in Path(member.name).parts))
+    if not folder.exists():
+        with locked(folder):
+            if not folder.exists():  # another process may have made it meanwhile
+                _unpack(pin, folder)
     if not (folder / pin.stem / pin.tree).is_dir():
         raise UserError(f"{folder} has no {pin.stem}/{pin.tree}; make {layout.PIN} describe one archive.")
     return folder / pin.stem
+
+
+def _unpack(pin: Pin, folder: Path) -> None:
+    archive = folder.with_name(f"{pin.stem}.tar.gz")
+    if not archive.exists():
+        _download(pin, archive)
+    _check_hash(pin, archive)
+    with staged_folder(folder) as staging, tarfile.open(archive) as tar:
+        tar.extraction_filter = lambda member, _path: member  # the hash vouches for the archive
+        tar.extractall(staging, (member for member in tar if ".git" not in Path(member.name).parts))
 
 
 def _download(pin: Pin, archive: Path) -> None:

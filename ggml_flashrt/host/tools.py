@@ -44,9 +44,15 @@ def failure(what: str, output: str, fix: str) -> UserError:
     return UserError(f"{what}: {reason}; {fix}.")
 
 
-def run_quietly(command: Command, what: str, fix: str, env: Mapping[str, str] | None = None) -> str:
-    """Run `command` and return its output. A failure becomes the line "`what`: cause; `fix`"."""
-    done = subprocess.run(
+def cmake_program() -> Path:
+    import cmake  # here, because a bundle runs without it
+
+    return Path(cmake.CMAKE_BIN_DIR, "cmake")
+
+
+def run(command: Command, env: Mapping[str, str] | None = None) -> subprocess.CompletedProcess[str]:
+    """Run `command` with no input, and with all its output in `stdout`."""
+    return subprocess.run(
         command,
         env=env,
         stdin=subprocess.DEVNULL,
@@ -55,6 +61,11 @@ def run_quietly(command: Command, what: str, fix: str, env: Mapping[str, str] | 
         text=True,
         errors="replace",
     )
+
+
+def run_quietly(command: Command, what: str, fix: str, env: Mapping[str, str] | None = None) -> str:
+    """Run `command` and return its output. A failure becomes the line "`what`: cause; `fix`"."""
+    done = run(command, env)
     if done.returncode != 0:
         raise failure(what, done.stdout, fix)
     return done.stdout

@@ -18,6 +18,11 @@ int cuInit(unsigned flags) {
     return 0;
 }
 
+int cuDriverGetVersion(int * version) {
+    *version = 13000;
+    return 0;
+}
+
 int cuDeviceGetCount(int * count) {
     *count = 1;
     return 0;

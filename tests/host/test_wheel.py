@@ -68,10 +68,10 @@ def test_an_installed_copy_reads_its_own_files_and_keeps_goldens_outside(site, p
         assert contents(copy) == contents(original)
 
 
-def test_the_installed_cmake_lists_finds_the_probe(site):
+def test_the_installed_cmake_lists_finds_our_folders(site):
     project = site / layout.PACKAGED_PROJECT.relative_to(layout.PROJECT)
-    (probe,) = re.findall(r"add_subdirectory\(([\w/]+) probe\)", (project / "CMakeLists.txt").read_text())
-    assert (project / probe / "CMakeLists.txt").is_file()
+    folders = re.findall(r"add_subdirectory\(([\w/]+) \w+\)", (project / "CMakeLists.txt").read_text())
+    assert [(project / folder / "CMakeLists.txt").is_file() for folder in folders] == [True, True]
 
 
 def test_an_installed_copy_names_its_own_way_to_the_extra(python):
