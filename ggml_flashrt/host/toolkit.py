@@ -3,7 +3,6 @@
 import os
 import re
 import shutil
-import tempfile
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
@@ -123,26 +122,6 @@ def _release(root: Path) -> Release:
 
 def _text(release: Release) -> str:
     return "{}.{}".format(*release)
-
-
-def cupti_library(root: Path | None) -> str:
-    """NVIDIA's tracing library for builds from the toolkit `root`; a name for the loader to find if there is none."""
-    if root is None:
-        return f"libcupti.so.{WHEEL_RELEASE[0]}"
-    name = f"libcupti.so.{_release(root)[0]}"
-    places = (library_folder(root) / name, root / "extras/CUPTI/lib64" / name)
-    if root == wheel_folder() / WHEEL_ROOT and not places[0].exists():
-        _add_cupti(root)
-    return str(next(filter(Path.exists, places), name))
-
-
-def _add_cupti(root: Path) -> None:
-    """Complete wheels that were installed without CUPTI. They stay in place, as builds have their path."""
-    notice(f"Adding NVIDIA's CUPTI to {root}")
-    with locked(wheel_folder()), tempfile.TemporaryDirectory(dir=root) as scratch:
-        pip(["install", "--target", scratch, f"cuda-toolkit[cupti]=={WHEEL_VERSION}"], "cannot install CUPTI")
-        for library in Path(scratch, WHEEL_ROOT, "lib").iterdir():
-            library.replace(root / "lib" / library.name)
 
 
 def wheel_folder() -> Path:

@@ -4,8 +4,10 @@ from pathlib import Path
 import pytest
 
 from ggml_flashrt.errors import UserError
-from ggml_flashrt.host import toolkit
+from ggml_flashrt.host import cupti_library, toolkit
+from ggml_flashrt.host.builds import Builds
 from ggml_flashrt.host.driver import Gpu, driver_cuda, driver_version, installed_gpus
+from ggml_flashrt.host.finished import Finished, write_finished
 
 HEADER = """
 #define CUDA_VERSION 12080
@@ -113,17 +115,22 @@ def test_what_no_toolkit_can_do_is_refused(machine, archs, driver, installed, me
         toolkit.find_toolkit(archs)
 
 
-def test_wheels_without_cupti_get_it_in_place(wheels, empty_cache, monkeypatch):
+def test_wheels_without_cupti_get_it_in_place(wheels, tmp_path, empty_cache, monkeypatch):
     def pip(arguments, _what):
         library = arguments[2] / toolkit.WHEEL_ROOT / "lib/libcupti.so.12"
         library.parent.mkdir(parents=True)
         library.write_text(arguments[3])
 
+    def library_for(root):
+        write_finished(tmp_path, Finished("", str(root), [], False, [], [], []))
+        return cupti_library.cupti_library(Builds(tmp_path))
+
     toolkit.complete_wheels(wheels)
-    assert toolkit.cupti_library(wheels) == "libcupti.so.12"
+    monkeypatch.setattr(cupti_library, "pip", pip)
+    assert library_for(wheels) == "libcupti.so.12"  # a toolkit of the user's is left alone
     root = toolkit.wheel_folder() / toolkit.WHEEL_ROOT
     root.parent.mkdir(parents=True)
     wheels.rename(root)
-    monkeypatch.setattr(toolkit, "pip", pip)
-    assert Path(toolkit.cupti_library(root)).read_text() == f"cuda-toolkit[cupti]=={toolkit.WHEEL_VERSION}"
+    assert Path(library_for(root)).read_text() == f"cuda-toolkit[cupti]=={toolkit.WHEEL_VERSION}"
     assert toolkit.is_complete(root)
+    assert library_for(wheels) == "libcupti.so.13"  # as for a bundle, whose toolkit is not here
