@@ -1,0 +1,1 @@
+"""Reading a lerobot or an openpi checkpoint."""
