@@ -14,7 +14,7 @@ from ggml_flashrt.host.binding import load_binding
 from ggml_flashrt.host.build import PREBUILT_VARIABLE, ensure_builds
 from ggml_flashrt.host.driver import installed_gpus
 from ggml_flashrt.models.inspect import check_model
-from ggml_flashrt.models.presets import PRESETS
+from ggml_flashrt.models.published import ALL_PRESETS
 from ggml_flashrt.models.synth import synthesize
 
 NO_GPU = "needs an NVIDIA GPU"
@@ -59,7 +59,7 @@ def tiny_model(tmp_path_factory):
 
     @cache
     def write(preset):
-        synthesize(PRESETS[preset], folder / f"{preset}.gguf")
+        synthesize(ALL_PRESETS[preset], folder / f"{preset}.gguf")
         return folder / f"{preset}.gguf"
 
     return lambda name: write(name.removesuffix("-tiny") + "-tiny")

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass, replace
 
-from ggml_flashrt.models.layout import model_tensors
+from ggml_flashrt.errors import UserError
+from ggml_flashrt.models.layers import ATTENTION
+from ggml_flashrt.models.layout import Rule, model_tensors
 
 
 @dataclass(frozen=True)
@@ -44,10 +46,29 @@ class Preset:
     expert_gain: float = 1.0  # on routed gate and up: activations grow by its square, which down's `.scale` undoes
     seed: int = 0
 
+    mix: tuple[Rule, ...] = ()  # the first rule that fits a matrix gives its type, in place of NVFP4 and those above
+    pattern: str = ATTENTION  # the kinds of layer, repeated; flint's follow from the number of layers
+    draft_block: bool = False  # for `--spec-type draft-mtp`, which only Qwen3.5 loads
+
+    state_heads: int = 0  # of a recurrent layer
+    state_head_width: int = 0
+    state_groups: int = 0  # its key heads
+
     @property
     def file_bytes(self) -> int:
         """The size of the tensors. The header adds about 22 bytes for each token of the vocabulary."""
         return sum(tensor.nbytes for tensor in model_tensors(self))
+
+    @property
+    def layer_kinds(self) -> str:
+        """A letter for each layer. Where the pattern is cut short, the last layers take the kinds that it loses."""
+        every_kind = dict.fromkeys(self.pattern)
+        for kept in range(self.layers, -1, -1):
+            start = (self.pattern * kept)[:kept]
+            kinds = start + "".join(kind for kind in every_kind if kind not in start)
+            if len(kinds) == self.layers:
+                return kinds
+        raise UserError(f"{self.family} has {len(every_kind)} kinds of layer; ask for at least as many layers.")
 
 
 _FLINT = Preset(
@@ -93,6 +114,7 @@ def _tiny(full: Preset) -> Preset:
     return replace(full, layers=3, width=512, heads=8, kv_heads=2, vocab=2048, context=8192)
 
 
+# Windows take nearly all of these. `published.py` has those that copy real files.
 PRESETS = {
     "flint": _FLINT,
     "qwen3moe": _QWEN3MOE,

@@ -1,3 +1,4 @@
+import hashlib
 from collections import Counter
 from dataclasses import replace
 
@@ -8,6 +9,7 @@ from click.testing import CliRunner
 
 from ggml_flashrt.cli.models import synth
 from ggml_flashrt.errors import UserError
+from ggml_flashrt.layout import PROJECT
 from ggml_flashrt.models.inspect import check_model
 from ggml_flashrt.models.layout import model_tensors, model_weights
 from ggml_flashrt.models.presets import PRESETS
@@ -36,6 +38,12 @@ def test_flint_has_the_real_files_size_and_types():
 )
 def test_parameter_counts_are_the_real_models(name, billions):
     assert round(sum(np.prod(weight.shape) for weight in model_weights(PRESETS[name])) / 1e9, 1) == billions
+
+
+@pytest.mark.parametrize("name", [name for name in PRESETS if name.endswith("-tiny")])
+def test_a_released_tiny_preset_has_the_bytes_of_its_golden(tiny_model, name):
+    golden = (PROJECT / f"qualification/goldens/{name}.nvidia-h100-80gb-hbm3.yaml").read_text()
+    assert hashlib.sha256(tiny_model(name).read_bytes()).hexdigest() in golden
 
 
 def test_flint_layer_pattern(written):
