@@ -44,19 +44,22 @@ def peak_bandwidth() -> float | None:
     return max((gpu.peak_bandwidth for gpu in installed_gpus()), default=0) or None
 
 
-def measure(rig: Rig, model: Model, sweep: Sweep, bandwidth: float | None) -> list[Row]:
-    """Run stock, FlashRT, FlashRT, stock, so that a steady drift of the machine favours neither."""
+def measure(rig: Rig, model: Model, sweep: Sweep, bandwidth: float | None, against: Model | None = None) -> list[Row]:
+    """Run stock, FlashRT, FlashRT, stock, so that a steady drift of the machine favours neither.
+
+    Stock runs `against`, if there is one. The floor is always that of `model`.
+    """
     stock, flashrt = rig.builds.stock, rig.builds.flashrt
     legs = (stock, flashrt, flashrt, stock)
     runs: dict[Point, dict[Path, list[float]]] = defaultdict(lambda: {stock: [], flashrt: []})
     for number, build in enumerate(legs, 1):
         notice(f"[{number}/{len(legs)}] {build.name}: {' '.join(sweep.command)}")
-        for point, speed in _run_leg(rig, build, model, sweep):
+        for point, speed in _run_leg(rig, build, against if against and build == stock else model, sweep):
             runs[point][build].append(speed)
     rows = []
     for point, speeds in runs.items():
         theirs, ours = Speed.of(speeds[stock]), Speed.of(speeds[flashrt])
-        floor = floor_speed(model, point, bandwidth) if bandwidth else None
+        floor = floor_speed(model, point, bandwidth, sweep.cache) if bandwidth else None
         rows.append(Row(point, theirs, ours, ours.median / theirs.median, floor))
     return rows
 
@@ -65,7 +68,7 @@ def _run_leg(rig: Rig, build: Path, model: Model, sweep: Sweep) -> list[tuple[Po
     done = rig.run(build, sweep.program, ["-m", model.files[0], *sweep.arguments], {})
     records = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{") and line.endswith("}")]
     if done.returncode == 0 and len(records) == sweep.records:
-        return [measurement for record in records for measurement in sweep.read(record)]
+        return [measurement for record in records[sweep.warm_ups :] for measurement in sweep.read(record)]
     problem = f"gave {len(records)} of {sweep.records} results: {describe_exit(done.returncode, done.stderr)}"
     if build == rig.builds.stock:
         raise UserError(f"stock's {sweep.program} {problem}; use smaller sizes or another model.")

@@ -1,10 +1,11 @@
 """What to measure: runs of the host's benchmark programs, and how to read their output."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ggml_flashrt.errors import UserError
+from ggml_flashrt.host.kv_cache import F16_CACHE, KvCache
 
 COMMON_ARGUMENTS = ("-ngl", "99", "-fa", "on", "-t", "8")
 UBATCH = 512
@@ -35,6 +36,11 @@ class Sweep:
     arguments: tuple[str, ...]
     records: int  # how many the program must print
     read: Callable[[Record], Iterator[tuple[Point, float]]]  # tokens a second at each point of a record
+    warm_ups: int = 0  # the first so many records do not count
+    cache: KvCache = F16_CACHE
+
+    def with_cache(self, cache: KvCache) -> "Sweep":
+        return replace(self, arguments=self.arguments + cache.flags, cache=cache)
 
     @property
     def command(self) -> list[str]:
@@ -57,6 +63,11 @@ def batched_sweep(sequences: Sequence[int], prompt: int, generated: int, context
 
     sizes = f"-c {context} -b 2048 -ub {UBATCH} -npp {prompt} -ntg {generated} -npl {_joined(sequences)}"
     return Sweep("llama-batched-bench", _arguments(f"{sizes} --output-format jsonl"), len(sequences), read)
+
+
+def summary_sweep() -> Sweep:
+    """One token, eight sequences and prefill, from one short process. Its first row would be slow, so it runs twice."""
+    return replace(batched_sweep([1, 1, 8], prompt=1024, generated=96, context=16384), warm_ups=1)
 
 
 def depth_sweep(depths: Sequence[int], repetitions: int, generated: int = 128) -> Sweep:

@@ -6,7 +6,7 @@ import click
 
 from ggml_flashrt.bench.plot import can_plot
 from ggml_flashrt.bench.runner import measure, peak_bandwidth
-from ggml_flashrt.bench.sweeps import Sweep, batched_sweep, depth_sweep, prefill_sweep
+from ggml_flashrt.bench.sweeps import Sweep, batched_sweep, depth_sweep, prefill_sweep, summary_sweep
 from ggml_flashrt.bench.tables import describe_floor, describe_model, format_tables, printable
 from ggml_flashrt.checks.identity.cases import COMPARE_CASES, QUICK_CASES
 from ggml_flashrt.checks.identity.check import IdentityOptions, check_identity
@@ -14,6 +14,7 @@ from ggml_flashrt.checks.identity.verdict import format_results
 from ggml_flashrt.checks.preset_model import fitting_preset, preset_model
 from ggml_flashrt.checks.report import make_report, write_progress, write_report
 from ggml_flashrt.cli.entry import conclude
+from ggml_flashrt.cli.model_options import PRESET, PRESETS_EPILOG, cache_options, layers_option
 from ggml_flashrt.cli.options import (
     NO_GPU,
     PATH,
@@ -25,10 +26,13 @@ from ggml_flashrt.cli.options import (
 )
 from ggml_flashrt.console import notice
 from ggml_flashrt.errors import UserError
+from ggml_flashrt.host.kv_cache import KvCache
 from ggml_flashrt.host.rig import Rig
 from ggml_flashrt.models.inspect import Model, check_model
+from ggml_flashrt.models.outline import layer_count, main_types
 from ggml_flashrt.models.synth import has_random_weights
-from ggml_flashrt.results.page import Comparison, write_page
+from ggml_flashrt.results.comparison import Comparison
+from ggml_flashrt.results.page import write_page
 
 
 def html_file(context: click.Context, parameter: click.Parameter, path: Path | None) -> Path | None:
@@ -37,9 +41,14 @@ def html_file(context: click.Context, parameter: click.Parameter, path: Path | N
     return output_file(context, parameter, path)
 
 
-@click.command()
+@click.command(epilog=PRESETS_EPILOG)
 @click.option("-m", "--model", "path", type=PATH, help="A GGUF. By default a random-weight preset that fits.")
-@click.option("--quick", is_flag=True, help="Compare fewer positions, and skip the prefill sweep.")
+@click.option("--preset", type=PRESET, metavar="NAME", help="Use this preset, which is written to the cache.")
+@layers_option
+@click.option("--against", "other", type=PATH, metavar="OTHER", help="Time stock on this GGUF, which you serve today.")
+@cache_options
+@click.option("--quick", is_flag=True, help="Compare fewer positions, time fewer runs, and skip the prefill sweep.")
+@click.option("--summary", is_flag=True, help="Time only one short sweep: one token, 8 sequences and prefill.")
 @click.option(
     "--report",
     type=PATH,
@@ -53,7 +62,12 @@ def html_file(context: click.Context, parameter: click.Parameter, path: Path | N
 def compare(
     options: CheckOptions,
     path: Path | None,
+    preset: str | None,
+    layers: int | None,
+    other: Path | None,
+    cache: KvCache,
     quick: bool,
+    summary: bool,
     report: Path | None,
     serial: bool,
     expect: tuple[str, ...] | None,
@@ -61,46 +75,41 @@ def compare(
     """Prove that FlashRT gives stock's logits, then print the speed of both."""
     if report and options.json and report.resolve() == options.json.resolve():
         raise UserError(f"--report and --json both name {report}; give each a file of its own.")
-    model = check_model(path) if path else None
+    if path and (preset or layers):
+        raise UserError("--preset and --layers make a model of their own; give them without -m.")
+    if other and not (path or preset):
+        raise UserError("--against needs the model that would replace it; give -m MODEL.")
+    against = check_model(other) if other else None
+    model = check_model(preset_model(preset, layers)) if preset else check_model(path) if path else None
+    if model and against and model.architecture != against.architecture:
+        notice(f"{other} is a {against.architecture} model, and the other a {model.architecture} one.")
     if report and not can_plot():
         notice("matplotlib is not installed, so the report will have tables and no plots.")
     rig = options.open_rig()
     devices = rig.builds.devices
-    preset = None
     if model is None:
         preset = fitting_preset(rig.builds.free_device_bytes)
-        model = check_model(preset_model(preset))
-    random_weights = has_random_weights(model)
-    name = printable(describe_model(preset or model.files[0].name, random_weights))
+        model = check_model(preset_model(preset, layers))
+    name = preset or model.files[0].name
+    title = printable(describe_model(f"{name} with {layers} layers" if layers else name, has_random_weights(model)))
 
     cases = COMPARE_CASES if devices and not quick else QUICK_CASES
-    results = check_identity(rig, model, cases, IdentityOptions(expect=expect, serial=serial))
-    click.echo(f"\n{name} on {devices[0].name if devices else 'the CPU'}\n\n{format_results(results)}\n")
+    results = check_identity(rig, model, cases, IdentityOptions(expect=expect, serial=serial, cache=cache))
+    click.echo(f"\n{title} on {devices[0].name if devices else 'the CPU'}\n\n{format_results(results)}\n")
 
-    comparison = Comparison(name, results, peak_bandwidth())
+    comparison = Comparison(title, results, peak_bandwidth(), against=printable(other.name) if other else None)
     comparison.note = _why_no_speed(comparison, bool(devices))
-    known = {
-        "windows_ran": comparison.windows_ran,
-        "model": model.files[0].name,
-        "preset": preset,
-        "random_weights": random_weights,
-        "cases": results,
-        "commands": comparison.commands,
-        "bandwidth": comparison.bandwidth,
-        "rows": comparison.rows,
-    }
+    known = _describe(model, comparison) | {"preset": preset, "cache": cache}
+    sweeps = [summary_sweep()] if summary else choose_sweeps(quick, bool(report))
     failure = None
     try:
-        for sweep in [] if comparison.note else choose_sweeps(quick, bool(report)):
+        for sweep in [] if comparison.note else sweeps:
             write_progress(options.json, "compare", rig, **known)
-            _measure(rig, model, sweep, comparison)
+            _measure(rig, model, against, sweep.with_cache(cache), comparison)
     except click.ClickException as error:
         # Raised again below, once what is known has been saved.
         failure, comparison.error = error, error.message
-    if comparison.rows and comparison.bandwidth:
-        click.echo(describe_floor(comparison.bandwidth))
-    if comparison.note:
-        click.echo(comparison.note)
+    _show_verdict(comparison)
     passed = comparison.identical and not failure
     write_report(options.json, "compare", rig, passed=passed, **known, error=comparison.error)
     if report:
@@ -114,7 +123,7 @@ def compare(
 
 def choose_sweeps(quick: bool, plots: bool) -> list[Sweep]:
     """Each caches about 8,192 tokens at most, which fit in the headroom that a preset leaves."""
-    sweeps = [depth_sweep([0, 2048, 4096, 6144, 8192] if plots else [0, 4096], repetitions=5)]
+    sweeps = [depth_sweep([0, 2048, 4096, 6144, 8192] if plots else [0, 4096], repetitions=2 if quick else 5)]
     if plots:
         sweeps.append(batched_sweep([1, 2, 4, 8, 16, 32], prompt=128, generated=128, context=8192))
     if not quick:
@@ -127,13 +136,39 @@ def _why_no_speed(comparison: Comparison, has_gpu: bool) -> str | None:
         return "Speed was not measured, because the identity check failed."
     if not has_gpu:
         return f"{NO_GPU} Only the fallback was checked, and there is no speedup to report."
-    if not comparison.windows_ran:
-        return "No window took any part of this model, so there is no speedup to report. Windows need NVFP4."
     return None
 
 
-def _measure(rig: Rig, model: Model, sweep: Sweep, comparison: Comparison) -> None:
-    rows = measure(rig, model, sweep, comparison.bandwidth)
+def _describe(model: Model, comparison: Comparison) -> dict[str, object]:
+    """The fields of the result file. Its commands and rows grow as they are measured."""
+    return {
+        "windows_ran": comparison.windows_ran,
+        "weight_share": comparison.weight_share,
+        "model": model.files[0].name,
+        "architecture": model.architecture,
+        "layers": layer_count(model),
+        "weight_types": main_types(model),
+        "random_weights": has_random_weights(model),
+        "against": comparison.against,
+        "cases": comparison.cases,
+        "commands": comparison.commands,
+        "bandwidth": comparison.bandwidth,
+        "rows": comparison.rows,
+    }
+
+
+def _show_verdict(comparison: Comparison) -> None:
+    if comparison.rows and comparison.bandwidth:
+        click.echo(describe_floor(comparison.bandwidth))
+    if comparison.note:
+        click.echo(comparison.note)
+    click.echo("\nVerdict")
+    for label, text in comparison.verdict():
+        click.echo(f"  {label:<14}{text}")
+
+
+def _measure(rig: Rig, model: Model, against: Model | None, sweep: Sweep, comparison: Comparison) -> None:
+    rows = measure(rig, model, sweep, comparison.bandwidth, against)
     click.echo(f"{format_tables(rows, None)}\n")
     comparison.commands.append(sweep.command)
     comparison.rows.extend(rows)

@@ -9,8 +9,10 @@ from ggml_flashrt.checks.identity.check import IdentityOptions, check_identity
 from ggml_flashrt.checks.identity.verdict import format_results
 from ggml_flashrt.checks.report import write_progress, write_report
 from ggml_flashrt.cli.entry import conclude
+from ggml_flashrt.cli.model_options import cache_options
 from ggml_flashrt.cli.options import NO_GPU, PATH, CheckOptions, check_options, expect_option, serial_option
 from ggml_flashrt.errors import UserError
+from ggml_flashrt.host.kv_cache import KvCache
 from ggml_flashrt.models.inspect import check_model
 from ggml_flashrt.text import read_text_file
 
@@ -24,6 +26,7 @@ from ggml_flashrt.text import read_text_file
 @click.option("--positions", type=click.IntRange(1, 2**24), metavar="N", help="Compare N positions in each case.")
 @click.option("--depth", type=click.IntRange(0, 2**24), metavar="N", help="Prefill N tokens before each case.")
 @click.option("--bisect", is_flag=True, help="After a mismatch, find the window that causes it.")
+@cache_options
 @serial_option
 @expect_option
 @check_options
@@ -37,6 +40,7 @@ def logit_identity(
     positions: int | None,
     depth: int | None,
     bisect: bool,
+    cache: KvCache,
     serial: bool,
     expect: tuple[str, ...] | None,
 ) -> None:
@@ -46,7 +50,7 @@ def logit_identity(
     chosen = select_cases(suites, names) or (QUICK_CASES if quick else DEFAULT_CASES)
     cases = [resize(case, positions, depth) for case in chosen]
     models = [check_model(path) for path in paths]
-    identity = IdentityOptions(read_text_file(file) if file else None, expect, bisect, serial)
+    identity = IdentityOptions(read_text_file(file) if file else None, expect, bisect, serial, cache)
     rig = options.open_rig()
     if not rig.builds.devices:
         click.echo(NO_GPU)
@@ -56,7 +60,7 @@ def logit_identity(
         model_results = check_identity(rig, model, cases, identity)
         click.echo(f"\n{path}\n\n{format_results(model_results)}")
         results += model_results
-        write_progress(options.json, "logit-identity", rig, cases=results)
+        write_progress(options.json, "logit-identity", rig, cache=cache, cases=results)
     passed = not any(result.problems for result in results)
-    write_report(options.json, "logit-identity", rig, passed=passed, cases=results)
+    write_report(options.json, "logit-identity", rig, passed=passed, cache=cache, cases=results)
     conclude(passed)

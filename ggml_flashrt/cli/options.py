@@ -171,6 +171,6 @@ expect_option = click.option(
     "--expect",
     metavar="WINDOW,...",
     callback=lambda _context, _parameter, text: None if text is None else tuple(text.replace(",", " ").split()),
-    help="The windows that must fire at one token. By default the model's tensors decide.",
+    help="The windows that must fire at one token. By default, those that the matchers promise.",
 )
 serial_option = click.option("--serial", is_flag=True, help="Never run the two builds side by side.")

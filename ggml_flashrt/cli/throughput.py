@@ -10,8 +10,10 @@ from ggml_flashrt.bench.runner import Row, measure, peak_bandwidth
 from ggml_flashrt.bench.sweeps import batched_sweep, depth_sweep, prefill_sweep, prompt_sweep
 from ggml_flashrt.bench.tables import describe_floor, format_tables
 from ggml_flashrt.checks.report import write_progress, write_report
+from ggml_flashrt.cli.model_options import cache_options
 from ggml_flashrt.cli.options import PATH, POSITIVE, CheckOptions, check_options, list_option, output_file
 from ggml_flashrt.errors import UserError
+from ggml_flashrt.host.kv_cache import KvCache
 from ggml_flashrt.models.inspect import check_model
 from ggml_flashrt.models.synth import has_random_weights
 
@@ -42,6 +44,7 @@ from ggml_flashrt.models.synth import has_random_weights
     help="Memory bandwidth for the floor. By default the GPU's rated peak.",
 )
 @click.option("--plot", type=PATH, callback=output_file, metavar="FILE", help="Also draw a .png, .svg or .pdf.")
+@cache_options
 @check_options
 def batched_bench(
     options: CheckOptions,
@@ -57,6 +60,7 @@ def batched_bench(
     quick: bool,
     bandwidth: float | None,
     plot: Path | None,
+    cache: KvCache,
 ) -> None:
     """Measure stock against FlashRT in four fresh processes a sweep: stock, FlashRT, FlashRT, stock."""
     if plot and plot.suffix not in PLOT_SUFFIXES:
@@ -70,7 +74,7 @@ def batched_bench(
         "prefill": lambda: prefill_sweep(ubatches, repetitions),
         "lengths": lambda: prompt_sweep(lengths, repetitions),
     }
-    sweeps = [make() for name, make in makers.items() if name in names]
+    sweeps = [make().with_cache(cache) for name, make in makers.items() if name in names]
     model = check_model(path)
     rig = options.open_rig()
     device = rig.builds.require_gpu("the benchmark")
@@ -83,6 +87,7 @@ def batched_bench(
     results = {
         "model": path.name,
         "random_weights": has_random_weights(model),
+        "cache": cache,
         "commands": commands,
         "bandwidth": bytes_a_second,
         "rows": rows,

@@ -3,21 +3,22 @@
 from collections.abc import Iterator
 
 from ggml_flashrt.host.graph import Decline, Matching, Node
+from ggml_flashrt.host.matching import weight_share
 from ggml_flashrt.host.stats import format_counts
-
-PRODUCTS = ("MUL_MAT", "MUL_MAT_ID")
 
 
 def describe_matching(matching: Matching) -> Iterator[tuple[str, str]]:
     left = matching.left_to_stock()
-    nodes, nvfp4 = sum(node.computes for node in matching.nodes), _nvfp4_products(matching.nodes)
+    nodes = sum(node.computes for node in matching.nodes)
     yield "windows", format_counts(matching.counts())
-    yield (
-        "taken",
-        f"{nodes - len(left):,} of {nodes:,} nodes, {nvfp4 - _nvfp4_products(left):,} of {nvfp4:,} NVFP4 products",
-    )
-    if others := [node for node in left if node.op in PRODUCTS and not node.nvfp4]:
-        yield "left to stock", f"products that are not NVFP4: {len(others):,}, first {others[0].name}"
+    yield "taken", f"{weight_share(matching):.0%} of the weight bytes, and {nodes - len(left):,} of {nodes:,} nodes"
+    total = sum(node.weight_bytes for node in matching.nodes if node.computes)
+    for kind, products in products_left(matching).items():
+        share = sum(node.weight_bytes for node in products) / total
+        yield (
+            "left to stock",
+            f"{kind} products: {len(products):,}, with {share:.0%} of the bytes, first {products[0].name}",
+        )
     by_reason: dict[str, list[Decline]] = {}
     for decline in matching.declines:
         by_reason.setdefault(decline.reason, []).append(decline)
@@ -26,5 +27,10 @@ def describe_matching(matching: Matching) -> Iterator[tuple[str, str]]:
         yield "declined", f"{windows}: {reason} (first at {matching.nodes[declines[0].node].name})"
 
 
-def _nvfp4_products(nodes: list[Node]) -> int:
-    return sum(node.nvfp4 and node.op in PRODUCTS for node in nodes)
+def products_left(matching: Matching) -> dict[str, list[Node]]:
+    """The products that no window takes, by the type of their weights."""
+    by_type: dict[str, list[Node]] = {}
+    for node in matching.left_to_stock():
+        if node.weight_bytes:
+            by_type.setdefault(node.weight_type.upper(), []).append(node)
+    return by_type

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 
 from ggml_flashrt.host.build import prebuilt_folder
 from ggml_flashrt.host.driver import Gpu
+from ggml_flashrt.host.matching import LEAST_ARCH
 from ggml_flashrt.host.pin import read_pin
 from ggml_flashrt.host.toolkit import WHEEL_ROOT, WHEEL_VERSION, is_complete, machine_toolkit, wheel_folder
 from ggml_flashrt.host.tools import require
 
 BUILD_TOOLS = {"c++": "build-essential", "patch": "patch"}  # with their Debian packages
-LEAST_ARCH = 80
 
 
 def describe_machine(gpus: Sequence[Gpu]) -> Iterator[tuple[str, str]]:

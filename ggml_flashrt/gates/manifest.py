@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
+from fnmatch import filter as select
 from fnmatch import fnmatchcase
 from pathlib import Path
 from unittest.mock import patch
@@ -26,6 +27,7 @@ def check_manifest(rig: Rig, binding: Binding) -> Iterator[str]:
                 yield f"{segment}: {structure} is not in the catalog"
             elif structure not in matched:
                 yield f"{segment}: {structure} never fires"
+    yield from (f"optional: {glob} is not in the catalog" for glob in binding.optional if not select(known, glob))
     for graph, matching in zip(GRAPHS, matchings, strict=True):
         yield from (f"{graph} graph: {problem}" for problem in _check_graph(binding, graph, matching))
 
@@ -40,15 +42,24 @@ def _match(rig: Rig, model: Path, switches: Mapping[str, str]) -> list[Matching]
 def _check_graph(binding: Binding, graph: str, matching: Matching) -> Iterator[str]:
     bound = {structure for structures in binding.segments.values() for structure in structures}
     for structure in matching.counts():
-        if structure not in bound:
+        if structure not in bound and not any(fnmatchcase(structure, glob) for glob in binding.optional):
             yield f"the nodes that {structure} takes are unmapped, as no segment names it"
     left = [f"{node.op} {node.name}" for node in matching.left_to_stock()]
-    for name, part in binding.stock.items():
-        for pattern, count in part.nodes.items() if graph in part.graphs else ():
-            claimed = [node for node in left if fnmatchcase(node, pattern)][:count]
-            if len(claimed) != count:
-                yield f"{name}: stock runs {len(claimed)} of `{pattern}`, not {count}"
-            for node in claimed:
-                left.remove(node)
+    parts = {name: part for name, part in binding.stock.items() if graph in part.graphs}
+    for name, part in parts.items():
+        for pattern, count in part.nodes.items():
+            if (claimed := _claim(left, pattern, count)) != count:
+                yield f"{name}: stock runs {claimed} of `{pattern}`, not {count}"
+    for part in parts.values():
+        for pattern, most in part.at_most.items():
+            _claim(left, pattern, most)
     if left:
         yield f"unmapped nodes: {len(left)}, starting with {', '.join(left[:3])}"
+
+
+def _claim(nodes: list[str], pattern: str, most: int) -> int:
+    """Remove up to `most` matching nodes, and return how many."""
+    claimed = [node for node in nodes if fnmatchcase(node, pattern)][:most]
+    for node in claimed:
+        nodes.remove(node)
+    return len(claimed)

@@ -19,6 +19,7 @@ from ggml_flashrt.bench.plot import save_plot
 from ggml_flashrt.bench.runner import Row
 from ggml_flashrt.bench.tables import HEADERS, cells, format_tables, printable
 from ggml_flashrt.errors import UserError
+from ggml_flashrt.results.gains import format_gains, gain_cells, read_gain
 from ggml_flashrt.results.stored import AnyRow, Stored, read_kernels, read_speeds
 from ggml_flashrt.text import read_text_file
 
@@ -28,7 +29,7 @@ OPENING = "<!-- results:"
 CLOSING = "<!-- end of results -->"
 # A block that lacks its end must not swallow the text up to the next block's.
 BLOCK = re.compile(rf"^{OPENING}([^\n]*)(?:\n(?:(?!{OPENING})[^\n]*\n)*?({CLOSING}))?", re.MULTILINE)
-KINDS = ("tables", "headline", "plot", "kernels")
+KINDS = ("tables", "headline", "plot", "kernels", "gains")
 MARKUP = re.compile(r"[\\`*_\[\]<>&|$~#]")
 
 
@@ -61,6 +62,8 @@ def _generate(block: re.Match[str], project: Path, page: Path, regenerated: Rege
     if not block[2]:
         raise UserError(f"the block has no end; add the line {CLOSING}.")
     kind, names, patterns = _read_marker(block[1])
+    if kind == "gains":
+        return _gains(project, names, patterns, regenerated)
     if kind == "kernels":
         kernels = _gather(read_kernels, project, names, regenerated)
         return f"{format_kernels(_choose(kernels.rows, patterns, attrgetter('shape.name')))}\n\n{_caption(kernels)}"
@@ -105,6 +108,22 @@ def _gather(
         bandwidth=next((result.bandwidth for result in results.values() if result.bandwidth), None),
         rows=[row for result in results.values() for row in result.rows],
     )
+
+
+def _gains(project: Path, names: list[str], patterns: list[str], regenerated: Regenerated) -> str:
+    """A name may be a glob. The models differ, and all else that the caption says must agree."""
+    folder = project / RESULTS
+    paths = [path for name in names for path in sorted(folder.glob(name)) or [folder / name]]
+    results = {str(path.relative_to(folder)): read_gain(path) for path in paths}
+    setups = {name: f"{result.rows[0].gpu}: {result.setup}" for name, result in results.items()}
+    first, *others = results
+    if odd := [name for name in others if setups[name] != setups[first]]:
+        raise UserError(f"{odd[0]} has another GPU or setup than {first}; give it a block of its own.")
+    regenerated.overlays |= {name: result.overlay_sha256 for name, result in results.items()}
+    rows = _choose([result.rows[0] for result in results.values()], patterns, attrgetter("name"))
+    weights = ", with random weights," if all(row.random_weights for row in rows) else ""
+    table = format_gains([[_text(cell) for cell in gain_cells(row)] for row in rows])
+    return f"{table}\n\n{_text(f'Measured against stock on the same file{weights} on {setups[first]}.')}"
 
 
 def _caption(result: Stored[AnyRow]) -> str:

@@ -3,7 +3,6 @@
 import base64
 import io
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,27 +12,8 @@ from markupsafe import Markup
 from ggml_flashrt.bench.plot import can_plot, save_plot
 from ggml_flashrt.bench.runner import Row
 from ggml_flashrt.bench.tables import HEADERS, by_table, cells, describe_floor, printable
-from ggml_flashrt.checks.identity.verdict import CaseResult
 from ggml_flashrt.files import atomic_output
-
-
-@dataclass
-class Comparison:
-    model: str
-    cases: list[CaseResult]
-    bandwidth: float | None
-    commands: list[list[str]] = field(default_factory=list)
-    rows: list[Row] = field(default_factory=list)
-    note: str | None = None  # why there are no speeds, or what qualifies them
-    error: str | None = None  # what stopped a benchmark
-
-    @property
-    def identical(self) -> bool:
-        return not any(case.problems for case in self.cases)
-
-    @property
-    def windows_ran(self) -> bool:
-        return any(case.fired for case in self.cases)
+from ggml_flashrt.results.comparison import Comparison
 
 
 def write_page(path: Path, comparison: Comparison, setup: Mapping[str, Any]) -> None:

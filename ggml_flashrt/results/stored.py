@@ -4,7 +4,7 @@ import json
 import math
 import re
 import shlex
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -38,14 +38,14 @@ class Stored(Generic[AnyRow]):
 
 
 def read_speeds(path: Path) -> Stored[Row]:
-    return _read(path, {"compare": _swept_rows, "throughput": _swept_rows, "served": _served_rows})
+    return read_report(path, {"compare": swept_rows, "throughput": swept_rows, "served": _served_rows})
 
 
 def read_kernels(path: Path) -> Stored[KernelRow]:
-    return _read(path, {"kernel-bench": _kernel_rows})
+    return read_report(path, {"kernel-bench": _kernel_rows})
 
 
-def _read(path: Path, readers: Mapping[str, Callable[[Report], Iterator[AnyRow]]]) -> Stored[AnyRow]:
+def read_report(path: Path, readers: Mapping[str, Callable[[Report], Iterable[AnyRow]]]) -> Stored[AnyRow]:
     formats = {f"ggml-flashrt/{check}": reader for check, reader in readers.items()}
     try:
         report = json.loads(read_text_file(path))
@@ -77,7 +77,8 @@ def _model(report: Report) -> str:
     if report["format"].endswith("/kernel-bench"):
         return "random operands"
     preset = report.get("preset")
-    return describe_model(preset or report["model"], bool(preset or report.get("random_weights")))
+    name = describe_model(preset or report["model"], bool(preset or report.get("random_weights")))
+    return f"{name}, against stock on {report['against']}," if report.get("against") else name
 
 
 def _setup(report: Report) -> str:
@@ -91,7 +92,7 @@ def _setup(report: Report) -> str:
     return ", ".join(parts)
 
 
-def _swept_rows(report: Report) -> Iterator[Row]:
+def swept_rows(report: Report) -> Iterator[Row]:
     for row in report["rows"]:
         yield _row(Point(**row["point"]), row["stock"]["runs"], row["flashrt"]["runs"], row["floor"])
 

@@ -10,10 +10,12 @@ from ggml_flashrt.host.build import PREBUILT_VARIABLE
 from ggml_flashrt.host.builds import Builds
 from ggml_flashrt.host.provenance import Origin, write_origin
 
-DENSE_WINDOWS = ("qkv", "qkrope", "oproj", "denseffn", "lmhead")
+DENSE_WINDOWS = ("qkv", "qkrope", "oproj", "matvec", "denseffn", "lmhead")
 LLAMA_BENCH = """
 if "--list-devices" in sys.argv:
     print(f"Available devices:\\n  CUDA0: Made-up GPU (81559 MiB, {os.environ.get('PLANT_FREE_MIB', 100)} MiB free)")
+    if "PLANT_SECOND_GPU" in os.environ:
+        print("  CUDA1: Made-up GPU (81559 MiB, 100 MiB free)")
 else:
     depths = sys.argv[sys.argv.index("-d") + 1].split(",") if "-d" in sys.argv else [0]
     for depth in depths:

@@ -1,7 +1,8 @@
 // Stands in front of libllama.so and imitates an overlay with faults, which the environment chooses.
 //
 //   PLANT_STATS   lines to print when a context is freed
-//   PLANT_FAULT   bit, nan or crash: what happens in a context's sixth batch with logits; skew: in every batch
+//   PLANT_FAULT   bit, nan or crash: what happens in a context's sixth batch with logits; skew: in every batch;
+//                 stuck: every batch gets the first row that a context gave
 //   PLANT_CURE    the switch that prevents the fault
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -23,6 +24,10 @@ float * llama_get_logits(void * context) {
     float * logits = real(context);
     if (planted("skew")) {
         logits[1000] += 10;
+    }
+    if (planted("stuck")) {
+        static float first[2048];
+        batches ? memcpy(logits, first, sizeof first) : memcpy(first, logits, sizeof first);
     }
     if (batches++ == 5) {
         if (planted("bit")) {

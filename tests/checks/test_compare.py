@@ -1,13 +1,22 @@
 import base64
 import json
 import shutil
+from dataclasses import replace
 from html.parser import HTMLParser
 
 import pytest
+from click.testing import CliRunner
 
 from ggml_flashrt.bench.plot import can_plot
+from ggml_flashrt.bench.runner import Row, Speed
+from ggml_flashrt.bench.sweeps import Point
+from ggml_flashrt.cache import CACHE_VARIABLE
 from ggml_flashrt.checks import preset_model
+from ggml_flashrt.cli.compare import compare as compare_command
 from ggml_flashrt.host.build import PREBUILT_VARIABLE
+from ggml_flashrt.models.presets import PRESETS
+from ggml_flashrt.models.synth import synthesize
+from ggml_flashrt.results.comparison import describe_gain
 from ggml_flashrt.results.stored import read_speeds
 
 HOSTILE = """<img src=x onerror="alert(1)"> $\\frac$ {{ 7*7 }} &amp;"""
@@ -64,6 +73,10 @@ def test_speed_follows_a_passed_identity_check(compare, tiny_model, tmp_path):
     assert {row.speedup for row in read_speeds(tmp_path / "report").rows} == {2.5}
     for text in (f"PASSED: {HOSTILE}", f"NOTE={HOSTILE}", "Made-up GPU", report["driver"], "f" * 64, "3,200.08,000.0"):
         assert text in page.text
+    verdict = done.stdout.partition("\nVerdict\n")[2]
+    for text in ("right: all 1,184 positions", "took 100% of the weight bytes", "2.50x, from 100.0 to 250.0 tok/s"):
+        assert text in verdict and text in page.text
+    assert "no gain" not in verdict
     assert str(tmp_path) not in page.text + json.dumps(report)
     if can_plot():
         depth, batch = page.plots
@@ -78,9 +91,64 @@ def test_wrong_logits_get_no_speedup(compare, tiny_model):
     assert ("p", {"class": "verdict bad"}) in page.tags
     for text in (done.stdout, page.text):
         assert "FAILED" in text
+        assert "WRONG" in text
         assert "first differ at position 5" in text
         assert "tok/s" not in text
         assert "PASSED" not in text
+
+
+def test_a_cut_preset_that_gains_nothing_passes_and_says_so(compare, gpu, write_program, monkeypatch, tmp_path):
+    monkeypatch.setenv(CACHE_VARIABLE, str(tmp_path / "cache"))
+    write_program(gpu.flashrt / "llama-batched-bench", (gpu.stock / "llama-batched-bench").read_text())
+    words = "--preset qwen35-27b-q4km-tiny --layers 2 --summary -ctk q8_0 -ctv q8_0"
+    done, report, _ = compare(*words.split(), "--set", "GGML_CUDA_FLASHRT_DISABLE=1")
+    assert (done.returncode, report["passed"], report["layers"], report["weight_share"]) == (0, True, 2, 0)
+    assert all(text in done.stdout for text in ("right: all", "took 0%", "no gain: 1.00x", "brings no gain"))
+    assert report["commands"][0][-4:] == ["-ctk", "q8_0", "-ctv", "q8_0"]
+    assert [len(row["stock"]["runs"]) for row in report["rows"]] == [2] * 4
+
+
+def test_stock_is_timed_on_the_other_file(compare, gpu, write_program, tmp_path):
+    model = tmp_path / "new.gguf"
+    synthesize(replace(PRESETS["llama-tiny"], layers=1, width=64, ffn_width=64), model)
+    other = shutil.copy(model, tmp_path / "today.gguf")
+    speed = "(50 if 'today' in sys.argv[2] else 200)"
+    for build in (gpu.stock, gpu.flashrt):
+        row = f"{{'pl': count, 'speed_tg': {speed}, 'speed_pp': {speed}}}"
+        write_program(build / "llama-batched-bench", f"for count in (1, 1, 8): print(json.dumps({row}))")
+    done, report, page = compare("-m", model, "--against", other, "--summary")
+    assert (done.returncode, {row["speedup"] for row in report["rows"]}) == (0, {4})
+    assert all("stock was timed on today.gguf" in text for text in (done.stdout, page.text))
+    assert "against stock on today.gguf" in read_speeds(tmp_path / "report").subject
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("-m a.gguf --layers 4", "without -m"),
+        ("--against b.gguf", "give -m"),
+        ("--preset llama-tiny --against b.gguf", "cannot read b.gguf"),
+        ("--preset nemotron-30b --layers 2", "3 kinds of layer"),
+        ("-ctk q3", "q8_0"),
+    ],
+)
+@pytest.mark.usefixtures("empty_cache")
+def test_options_that_do_not_fit_are_refused_before_the_build(words, cause):
+    done = CliRunner().invoke(compare_command, words.split())
+    assert (done.exit_code, done.stdout) == (2, "")
+    assert cause in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("stock", "flashrt", "said"),
+    [([99, 101], [119, 121], "1.20x"), ([99, 101], [97, 99], "no gain"), ([99, 101], [80, 82], "slower"),
+     ([80, 120], [110, 130], "no sure gain")],
+)  # fmt: skip
+def test_only_a_clear_gain_is_called_one(stock, flashrt, said):
+    theirs, ours = Speed.of(stock), Speed.of(flashrt)
+    assert describe_gain(Row(Point("", "", 0, 1, 1, 0), theirs, ours, ours.median / theirs.median, None)).startswith(
+        said
+    )
 
 
 @pytest.mark.parametrize(("build", "status"), [("stock", 2), ("flashrt", 1)])

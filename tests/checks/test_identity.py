@@ -6,6 +6,11 @@ import shutil
 import pytest
 
 from ggml_flashrt.checks.identity.cases import CASES
+from ggml_flashrt.models.inspect import check_model
+
+
+def fired(windows):
+    return "".join(f"frt-stats {window} fired=3\n" for window in windows.split())
 
 
 @pytest.fixture
@@ -30,6 +35,24 @@ def test_every_case_runs_on_the_real_builds(identity):
     done, cases = identity(*chosen, "--depth", 3)
     assert done.returncode == 0, done.stdout
     assert {case["case"]["name"]: case["equal_positions"] for case in cases} == dict.fromkeys(CASES, 8)
+
+
+def test_prefill_and_long_decode_read_code():
+    assert {case.suite for case in CASES.values() if case.code} == {"deep", "long", "prefill"}
+
+
+@pytest.mark.usefixtures("host")
+@pytest.mark.parametrize("zeroed", ["output_norm.weight", "the tail"])
+@pytest.mark.parametrize("command", ["logit-identity --case decode --positions 1", "compare --quick"])
+def test_a_model_with_zeros_for_weights_is_refused(run, tiny_model, tmp_path, command, zeroed):
+    data = bytearray(tiny_model("llama").read_bytes())
+    norm = next(tensor for tensor in check_model(tiny_model("llama")).tensors if tensor.name == "output_norm.weight")
+    size = norm.nbytes if zeroed == norm.name else len(data) - norm.offset
+    data[norm.offset : norm.offset + size] = bytes(size)
+    (tmp_path / "zeros.gguf").write_bytes(data)
+    done = run("ggml-flashrt", *command.split(), "-m", tmp_path / "zeros.gguf")
+    assert (done.returncode, "PASSED" in done.stdout) == (2, False)
+    assert "show nothing" in done.stderr.splitlines()[-1]
 
 
 @pytest.mark.usefixtures("faulty")
@@ -65,7 +88,54 @@ class TestPlantedFaults:
     def test_a_silent_window_fails(self, identity):
         done, (case,) = identity(PLANT_STATS="frt-stats qkv fired=1\nfrt-stats oproj fired=0\n")
         assert done.returncode == 1
-        assert case["problems"] == ["expected windows did not fire: qkrope, oproj, denseffn, lmhead"]
+        assert case["problems"] == ["expected windows did not fire: qkrope, oproj, denseffn, matvec, lmhead"]
+
+    def test_a_window_that_the_gpu_declines_with_a_reason_is_shown_and_not_counted(self, identity):
+        declined = "frt-decline qkv at norm-0: an output overwrites an operand\n"
+        done, (case,) = identity(PLANT_STATS=fired("oproj denseffn matvec lmhead") + declined)
+        assert (done.returncode, list(case["declined"])) == (0, ["qkv", "qkrope"])
+        assert "qkv declined on this GPU: an output overwrites an operand" in done.stdout
+        # Of the tiny llama's matrices, in units of 512 x 512.
+        assert case["weight_share"] == pytest.approx(1 - 3 * 3 / (3 * (3 + 2 + 10.5) + 4))
+
+    def test_a_decline_does_not_excuse_a_window_that_the_user_expects(self, identity):
+        done, _ = identity("--expect", "qkv", PLANT_STATS="frt-decline qkv at norm-0: a reason\n")
+        assert "did not fire: qkv" in done.stdout
+
+    def test_a_cut_between_two_gpus_may_spoil_a_window_that_occurs_once(self, identity):
+        _, (case,) = identity(PLANT_SECOND_GPU=1, PLANT_STATS=fired("qkv qkrope oproj"))
+        assert case["problems"] == ["expected windows did not fire: denseffn"]
+
+    def test_nothing_is_promised_where_the_host_runs_no_overlay(self, identity):
+        done, (case,) = identity("--set", "GGML_CUDA_DISABLE_FUSION=1", PLANT_STATS="")
+        assert (done.returncode, case["expected"], case["weight_share"]) == (0, [], 0)
+
+    def test_experts_that_quantize_their_input_again_fail(self, identity, tiny_model):
+        stats = fired("qkv qkrope oproj matvec denseffn lmhead router") + "frt-stats moeffn fired=3 act_q8={}\n"
+        for taken in (0, 1):
+            done, (_, case) = identity("-m", tiny_model("qwen3moe"), PLANT_STATS=stats.format(taken))
+            assert (done.returncode, "act_q8=0" in "".join(case["problems"])) == (1 - taken, not taken)
+
+    @pytest.mark.parametrize(
+        ("words", "cause"),
+        [
+            ("--case small-ub4 --expect qkv,bogus", "no window named bogus"),
+            ("--case decode --expect b_qkv", "no window named b_qkv at the exact level"),
+            ("--case small-ub4 --expect qkv", "--expect is for cases of one token"),
+        ],
+    )
+    def test_no_expectation_is_dropped(self, run, tiny_model, words, cause):
+        done = run("logit_identity.py", "-m", tiny_model("llama"), *words.split())
+        assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+        assert cause in done.stderr
+
+    def test_logits_that_ignore_the_text_show_nothing(self, run, tiny_model, faulty):
+        (faulty.stock / "libllama.so").unlink()
+        shutil.copy(faulty.flashrt / "libllama.so", faulty.stock)
+        words = ("-m", tiny_model("llama"), "--case", "decode", "--positions", 8)
+        done = run("logit_identity.py", *words, PLANT_FAULT="stuck")
+        assert done.returncode == 2
+        assert "gives constant logits" in done.stderr
 
     def test_a_crash_fails_its_case_and_those_after_it(self, identity):
         done, (crashed, later) = identity("--case", "small-ub4", PLANT_FAULT="crash")

@@ -3,6 +3,7 @@
 import pytest
 
 from ggml_flashrt.models.presets import PRESETS
+from ggml_flashrt.models.published import PUBLISHED
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("host")]
 
@@ -13,6 +14,12 @@ def test_logits_have_stocks_bits(run, tiny_model, preset):
     done = run("logit_identity.py", "-m", tiny_model(preset), *cases, "--bisect")
     assert done.returncode == 0, done.stdout + done.stderr
     assert "qkv=" in done.stdout
+
+
+@pytest.mark.parametrize("preset", PUBLISHED)
+def test_published_kinds_of_file_have_stocks_bits(run, tiny_model, preset):
+    done = run("logit_identity.py", "-m", tiny_model(preset), "--quick", "--bisect")
+    assert done.returncode == 0, done.stdout + done.stderr
 
 
 def test_operators_match_the_cpu(run):

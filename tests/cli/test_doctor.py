@@ -44,7 +44,7 @@ def test_it_lists_the_windows_of_each_batch_on_a_made_up_h100(doctor, tiny_model
     for part, prefix in zip(batches(done), ("", "b_", "p_"), strict=True):
         assert f" {prefix}qkv=5 " in part
         assert f" {prefix}moeffn=3 {prefix}router=3 " in part
-        assert "45 of 45 NVFP4 products" in part
+        assert "100% of the weight bytes" in part
         assert "declined" not in part
     assert "a made-up H100" in done.stdout
     assert "no window can run here" in done.stdout
@@ -55,10 +55,10 @@ def test_it_says_why_windows_decline(doctor, tmp_path):
     synthesize(replace(PRESETS["qwen3moe-tiny"], experts=40, vocab=2051), tmp_path / "odd.gguf")
     one, eight, many = batches(doctor("-m", tmp_path / "odd.gguf"))
     assert "moeffn: stock does not fuse this top-k" in one
-    assert "not NVFP4: 3, first ffn_moe_logits-0" in one
+    assert "F32 products: 3, with 3% of the bytes, first ffn_moe_logits-0" in one
     assert "declined" not in eight
     assert "rows in fours" in many
-    assert "21 of 22 NVFP4 products" in many
+    assert "NVFP4 products: 1," in many
 
 
 def test_it_obeys_and_shows_the_users_switches(doctor, tiny_model):
@@ -101,3 +101,16 @@ def test_without_a_model_it_checks_the_toolchain_and_builds_nothing(run, empty_c
     done = run("ggml-flashrt", "doctor", PATH=tmp_path)
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)
     assert "apt-get install build-essential" in done.stderr
+
+
+def test_it_answers_for_a_named_gpu_and_the_users_cache(doctor, tiny_model):
+    done = doctor("-m", tiny_model("llama"), "--gpu", "5090", "-ctk", "q5_1", "-ctv", "q5_1")
+    assert "needs Hopper" in batches(done)[2]
+    answer = done.stdout.partition("Will it gain on RTX 5090?")[2]
+    assert all(text in answer for text in ("windows take", "1.79 TB/s", "a cache of q5_1 loses", "estimate"))
+
+
+def test_an_old_gpu_and_a_question_without_a_model_build_nothing(run, empty_cache, tiny_model):
+    assert "No model gains on T4" in run("ggml-flashrt", "doctor", "-m", tiny_model("llama"), "--gpu", "t4").stdout
+    assert run("ggml-flashrt", "doctor", "--gpu", "t4").returncode == 2
+    assert not list(empty_cache.glob("builds/*"))

@@ -39,6 +39,15 @@ def test_a_mistake_is_named_with_its_line(tmp_path, old, new, cause):
     assert refusal.value.message.startswith(f"{tmp_path / 'llama.yaml'}, line {line}: {cause}")
 
 
+def test_a_yml_file_is_read_too_and_never_dropped_for_its_twin(tmp_path):
+    (tmp_path / "llama.yml").write_text(TEXT)
+    (tmp_path / "flint.yaml").write_text((BINDINGS / "flint.yaml").read_text())
+    assert read_bindings(tmp_path, ()) == read_bindings(BINDINGS, ("flint", "llama"))
+    (tmp_path / "llama.yaml").write_text(TEXT)
+    with pytest.raises(UserError, match="bind the same family"):
+        read_bindings(tmp_path, ())
+
+
 def test_a_binding_cannot_borrow_another_familys_preset(tmp_path):
     (tmp_path / "flint.yaml").write_text(TEXT)
     with pytest.raises(UserError, match="llama-tiny is no flint model"):

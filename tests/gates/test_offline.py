@@ -8,12 +8,13 @@ import pytest
 from ggml_flashrt import layout
 from ggml_flashrt.cli.qualify import BINDINGS, PINS
 from ggml_flashrt.documents import read_document
-from ggml_flashrt.gates.bindings import read_bindings
+from ggml_flashrt.gates.bindings import StockPart, read_bindings
 from ggml_flashrt.gates.golden import Golden
 from ggml_flashrt.gates.manifest import check_manifest
 from ggml_flashrt.gates.pins import Host, Pins, check_pins
 from ggml_flashrt.host.patches import host_patches
 from ggml_flashrt.host.rig import Rig
+from ggml_flashrt.models.published import ALL_PRESETS
 
 LLAMA = read_bindings(BINDINGS, ("llama",))["llama"]
 PINNED = read_document(PINS, "pins", Pins)
@@ -24,7 +25,7 @@ def test_the_script_finds_every_family_green_whatever_the_shell_has_set(host, ru
     done = run(script, "--json", tmp_path / "report", GGML_FLASHRT_NO_QKV=1)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "not run  e2e" in done.stdout
-    gates = ["pins", *(f"manifest {family}" for family in ("flint", "granitemoe", "llama", "qwen3moe"))]
+    gates = ["pins", *(f"manifest {preset.family}" for preset in ALL_PRESETS.values())]
     assert json.loads((tmp_path / "report").read_text())["problems"] == {gate: [] for gate in gates}
 
 
@@ -91,6 +92,19 @@ def test_parts_that_are_not_there_are_red(host):
     assert list(check_manifest(Rig(host), replace(LLAMA, segments=LLAMA.segments | {"new": ["ssm"]}, stock=stock))) == [
         "new: ssm is not in the catalog",
         "batch graph: norms: stock runs 0 of `RMS_NORM *`, not 1",
+    ]
+
+
+def test_a_bound_lets_windows_take_more_and_never_less(host):
+    stock = LLAMA.stock | {"later": StockPart("no window takes it yet", at_most={"FLASH_ATTN_EXT *": 3})}
+    segments = {name: structures for name, structures in LLAMA.segments.items() if name != "attention"}
+    binding = replace(LLAMA, segments=segments, stock=stock, optional=["*attn*"])
+    assert not list(check_manifest(Rig(host), binding))
+    assert not list(check_manifest(Rig(host, {"GGML_FLASHRT_NO_ATTN": "1"}), binding))
+    (problem,) = check_manifest(Rig(host, {"GGML_FLASHRT_NO_ATTN": "1"}), replace(binding, stock=LLAMA.stock))
+    assert problem.startswith("decode graph: unmapped nodes: 3")
+    assert list(check_manifest(Rig(host), replace(LLAMA, optional=["ssm*"]))) == [
+        "optional: ssm* is not in the catalog"
     ]
 
 

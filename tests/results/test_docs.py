@@ -191,3 +191,41 @@ def test_bad_input_changes_nothing(project, readme, changes, cause):
 def test_our_own_pages_are_up_to_date(run):
     done = run("../qualification/update_docs.py", "--check")
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+def write_summary(project, name, **changes):
+    points = [Point("Batched decode", "sequences", n, n, n, 0) for n in (1, 8)] + [Point("Prefill", "n", 1, 512, 1, 0)]
+    rows = [
+        Row(point, Speed.of([100.0]), Speed.of([speed]), 0, None)
+        for point, speed in zip(points, (120, 130, 175), strict=True)
+    ]
+    facts = {"model": f"{name}.gguf", "preset": None, "architecture": "qwen35moe", "layers": 40, "against": None}
+    facts |= {"weight_types": ["NVFP4", "Q8_0"], "cache": {"k": "f16", "v": "f16"}, "weight_share": 0.39}
+    write_file(project, f"g-{name}.json", "compare", **facts | {"random_weights": True, "rows": rows} | changes)
+
+
+def test_gains_have_a_row_for_each_file(project):
+    write_summary(project, "qwen35-35b")
+    write_summary(project, "mine|", cache={"k": "q8_0", "v": "q8_0"})
+    done, readme = generated(project, "gains g-*.json")
+    assert done.exit_code == 0, done.output
+    assert "|qwen35-35b|NVFP4,Q8\\_0|f16|39%|100|1.20x|1.30x|1.75x|" in readme
+    assert "|mine\\||NVFP4,Q8\\_0|q8\\_0|" in readme
+    assert "againststockonthesamefile,withrandomweights,onMade-upGPU:driver1.2" in readme
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"layers": 4}, "measure the whole preset"),
+        ({"against": "other.gguf"}, "without --against"),
+        ({"rows": [ROW]}, "compare --summary"),
+        ({"gpus": ["Another GPU"]}, "another GPU or setup"),
+        ({"passed": False}, "a run that failed"),
+    ],
+)
+def test_gains_take_only_like_measurements_of_whole_files(project, changes, cause):
+    write_summary(project, "mine")
+    write_summary(project, "qwen35-35b", **changes)
+    done, _ = generated(project, "gains g-*.json")
+    assert (done.exit_code, cause in done.stderr) == (2, True)

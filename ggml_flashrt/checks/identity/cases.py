@@ -20,8 +20,8 @@ class Case:
         return self.depth + self.positions
 
 
-def _batched(suite: str, positions: int, ubatch: int) -> Case:
-    return Case(f"{suite}-ub{ubatch}", suite, positions, step=ubatch, ubatch=ubatch)
+def _batched(suite: str, positions: int, ubatch: int, code: bool = False) -> Case:
+    return Case(f"{suite}-ub{ubatch}", suite, positions, step=ubatch, ubatch=ubatch, code=code)
 
 
 _ALL = (
@@ -31,7 +31,7 @@ _ALL = (
     Case("decode-ub4096-unified", "decode", 4096, ubatch=4096, unified=True),
     Case("deep", "deep", 512, depth=100_000 - 512, code=True),
     Case("long", "long", 100_000, code=True),
-    *(_batched("prefill", 8192, ubatch) for ubatch in (512, 2048, 3000, 4096, 8192)),
+    *(_batched("prefill", 8192, ubatch, code=True) for ubatch in (512, 2048, 3000, 4096, 8192)),
     *(_batched("small", 512, ubatch) for ubatch in (2, 4, 8, 32)),
 )
 CASES = {case.name: case for case in _ALL}

@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 
 from ggml_flashrt.checks.identity.cases import Case
 from ggml_flashrt.checks.identity.diagnosis import find_culprit, measure_difference
-from ggml_flashrt.checks.identity.expected import expected_prefill_windows, expected_windows
-from ggml_flashrt.checks.identity.job import Job
-from ggml_flashrt.checks.identity.runner import run_both
+from ggml_flashrt.checks.identity.job import Job, Trace
+from ggml_flashrt.checks.identity.promise import Promise, promises
+from ggml_flashrt.checks.identity.runner import EXACT_SWITCHES, run_both
 from ggml_flashrt.checks.identity.verdict import CaseResult, judge
 from ggml_flashrt.console import notice
 from ggml_flashrt.errors import UserError
+from ggml_flashrt.host.kv_cache import F16_CACHE, KvCache
 from ggml_flashrt.host.rig import Rig
 from ggml_flashrt.models.inspect import Model
 
@@ -18,25 +19,28 @@ from ggml_flashrt.models.inspect import Model
 FIXED_BYTES = 2 << 30
 BYTES_A_CACHED_TOKEN = 200_000
 BYTES_A_BATCH_TOKEN = 1_500_000
-LEAST_PREFILL_TOKENS = 129
+MOST_MATCHED_TOKENS = 160  # larger batches have the same windows, and their graphs take gigabytes
 
 
 @dataclass(frozen=True)
 class IdentityOptions:
     text: str | None = None
-    expect: tuple[str, ...] | None = None  # replaces the windows that the model's tensors call for
+    expect: tuple[str, ...] | None = None  # replaces the windows that the matchers promise at one token
     bisect: bool = False
     serial: bool = False
+    cache: KvCache = F16_CACHE
 
 
 def check_identity(rig: Rig, model: Model, cases: Sequence[Case], options: IdentityOptions) -> list[CaseResult]:
-    expected = [_expected(rig, model, options, case) for case in cases]
-    job = Job(model.files[0], tuple(cases), options.text)
+    if options.expect is not None:
+        _require_expectable(rig, cases, options.expect)
+    job = Job(model.files[0], tuple(cases), options.text, cache=options.cache)
     side_by_side = not options.serial and 2 * _worker_bytes(model, cases) < rig.builds.free_device_bytes
     notice(f"Comparing the logits of {job.model}")
+    traces = run_both(rig, job, side_by_side)
     results = [
-        judge(str(job.model), case, windows, stock, flashrt)
-        for case, windows, (stock, flashrt) in zip(cases, expected, run_both(rig, job, side_by_side), strict=True)
+        _judge(job, case, promise, options.expect if case.step == 1 else None, *pair)
+        for case, promise, pair in zip(cases, _promises(rig, job, traces), traces, strict=True)
     ]
     # Each diagnosis loads the model again, and one fault usually spoils many cases, so explain only the first.
     for result in results:
@@ -52,18 +56,30 @@ def check_identity(rig: Rig, model: Model, cases: Sequence[Case], options: Ident
     return results
 
 
-def _expected(rig: Rig, model: Model, options: IdentityOptions, case: Case) -> list[str]:
-    if case.step > 1:
-        is_prefill = rig.builds.devices and min(case.step, case.positions) >= LEAST_PREFILL_TOKENS
-        return expected_prefill_windows(model, rig.switched_off()) if is_prefill else []
-    if options.expect is not None:
-        known = [window.name for window in rig.windows]
-        if unknown := [name for name in options.expect if name not in known]:
-            raise UserError(f"there is no window named {unknown[0]}; choose from {', '.join(known)}.")
-        return list(options.expect)
-    if not rig.builds.devices:
-        return []
-    return expected_windows(model, rig.switched_off())
+def _require_expectable(rig: Rig, cases: Sequence[Case], names: Sequence[str]) -> None:
+    exact = [window.name for window in rig.windows if window.level == "exact"]
+    if unknown := [name for name in names if name not in exact]:
+        raise UserError(f"there is no window named {unknown[0]} at the exact level; choose from {', '.join(exact)}.")
+    if names and all(case.step > 1 for case in cases):
+        raise UserError("--expect is for cases of one token a batch; add one, such as --case decode, or leave it out.")
+
+
+def _promises(rig: Rig, job: Job, traces: Sequence[tuple[Trace, Trace]]) -> list[Promise]:
+    if all(flashrt.error for _, flashrt in traces):  # a build that cannot load the model is wrong, and not bad input
+        return [Promise() for _ in traces]
+    batches = [(min(case.step, case.positions, MOST_MATCHED_TOKENS), 1) for case in job.cases]
+    distinct = sorted(set(batches))
+    promised = promises(rig, job.model, distinct, EXACT_SWITCHES, job.cache)
+    return [promised[distinct.index(batch)] for batch in batches]
+
+
+def _judge(
+    job: Job, case: Case, promise: Promise, expect: Sequence[str] | None, stock: Trace, flashrt: Trace
+) -> CaseResult:
+    declined = promise.withdrawn(flashrt.fired, flashrt.declines)
+    expected = [window for window in promise.windows if window not in declined] if expect is None else list(expect)
+    result = judge(str(job.model), case, expected, stock, flashrt)
+    return replace(result, declined=declined, weight_share=promise.share(flashrt.fired))
 
 
 def _worker_bytes(model: Model, cases: Sequence[Case]) -> int:

@@ -1,4 +1,7 @@
-"""Which windows must fire at the exact level, judged from a model's tensors and not by the overlay."""
+"""The windows that a model's tensor names suggest, as a second opinion on the matchers.
+
+It holds only for models like the `PRESETS`. A verdict on a user's model rests on `promise.py`.
+"""
 
 from collections.abc import Collection
 from itertools import takewhile

@@ -1,6 +1,7 @@
 """Starting workers and collecting their traces."""
 
 import pickle
+import re
 import subprocess
 import sys
 import tempfile
@@ -9,12 +10,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ggml_flashrt.checks.identity.job import CASE_MARK, Job, Trace
+from ggml_flashrt.checks.identity.promise import DECLINES_ON, read_declines
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.host.process import python_path
 from ggml_flashrt.host.rig import Rig, describe_exit
 from ggml_flashrt.host.stats import STATS_ON, fire_counts
 
 EXACT_SWITCHES = STATS_ON | {"GGML_FLASHRT_NO_BATCHED": "1"}
+REQUANTIZED = re.compile(r"^frt-stats \w+ fired=[1-9]\d* act_q8=0", re.MULTILINE)
 STDERR = 2
 
 
@@ -32,13 +35,18 @@ def run_both(rig: Rig, job: Job, side_by_side: bool) -> list[tuple[Trace, Trace]
         if trace.error:
             advice = "run it again with --serial, or use" if side_by_side else "use"
             raise UserError(f"stock llama.cpp cannot run {job.model}: {trace.error}; {advice} another model or case.")
+        if trace.is_constant and trace.first_nonfinite is None:
+            raise UserError(
+                f"{job.model} gives constant logits in stock llama.cpp, so equal ones would show nothing; "
+                "its weights may be zeros, as after an interrupted download: fetch it again."
+            )
     return list(zip(stock, flashrt or run_flashrt(rig, job, {}), strict=True))
 
 
 @contextmanager
 def _worker(rig: Rig, build: Path, job: Job, switches: Mapping[str, str]) -> Iterator[Callable[[], list[Trace]]]:
     """Start a worker, and yield the function that waits for its traces."""
-    environment = rig.environment(build, {**switches, **EXACT_SWITCHES}) | python_path()
+    environment = rig.environment(build, {**switches, **EXACT_SWITCHES, **DECLINES_ON}) | python_path()
     with tempfile.TemporaryDirectory() as name, Path(name, "log").open("wb") as log:
         folder = Path(name)
         (folder / "job").write_bytes(pickle.dumps((job, build)))
@@ -59,6 +67,8 @@ def _collect(rig: Rig, job: Job, folder: Path, status: int) -> list[Trace]:
         if (folder / case.name).exists():
             traces.append(pickle.loads((folder / case.name).read_bytes()))
             traces[-1].fired = fire_counts(section)
+            traces[-1].declines = read_declines(section)
+            traces[-1].requantized = bool(REQUANTIZED.search(section))
     if status != 0:
         # A crash after the last case, such as one in teardown, counts against that case.
         traces = [*traces[: len(job.cases) - 1], Trace(error=describe_exit(status, parts[-1]))]

@@ -23,6 +23,12 @@ class CaseResult:
     difference: Difference | None = None
     culprit: str | None = None
     problems: list[str] = field(default_factory=list)
+    declined: dict[str, str] = field(default_factory=dict)  # windows that were promised, and why the GPU refused them
+    weight_share: float = 0.0  # of a token's weight bytes, in the windows that fired
+
+    @property
+    def verdict(self) -> str:
+        return "FAIL" if self.problems else "pass" if self.expected else "pass (fallback)"
 
 
 def judge(model: str, case: Case, expected: list[str], stock: Trace, flashrt: Trace) -> CaseResult:
@@ -44,6 +50,8 @@ def judge(model: str, case: Case, expected: list[str], stock: Trace, flashrt: Tr
         result.problems.append("windows fired in the stock build, so it is not stock")
     if silent := [window for window in expected if window not in flashrt.fired]:
         result.problems.append(f"expected windows did not fire: {', '.join(silent)}")
+    if flashrt.requantized and "router" in expected:
+        result.problems.append("moeffn has act_q8=0: it did not take the quantized row from its router")
     return result
 
 
@@ -52,7 +60,7 @@ def format_results(results: Sequence[CaseResult]) -> str:
         (
             result.case.name,
             f"{result.equal_positions:,} of {result.case.positions:,}",
-            "FAIL" if result.problems else "pass" if result.expected else "pass (fallback)",
+            result.verdict,
             format_counts(result.fired),
         )
         for result in results
@@ -60,5 +68,6 @@ def format_results(results: Sequence[CaseResult]) -> str:
     lines = [tabulate(rows, ("case", "positions with stock's bits", "verdict", "windows fired"), "github")]
     for result in results:
         details = [*result.problems, result.difference, result.culprit and f"bisection blames {result.culprit}"]
+        details += [f"{window} declined on this GPU: {reason}" for window, reason in result.declined.items()]
         lines += [f"{result.case.name}: {detail}" for detail in details if detail]
     return "\n".join(lines)

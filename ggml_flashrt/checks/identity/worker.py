@@ -8,9 +8,11 @@ import os
 import pickle
 import sys
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import cycle, islice
+from math import isfinite
 from pathlib import Path
 
 import numpy as np
@@ -44,6 +46,19 @@ def trace_case(model: Model, probe: Probe, job: Job, case: Case, label: str) -> 
     tokens = case_tokens(model, case, job.text)
     trace = Trace(tokens_hash=probe.fnv1a(np.array(tokens, np.int32)))
     next_report = time.monotonic() + PROGRESS_SECONDS
+    pending: deque[Future[tuple[int, float, float]]] = deque()
+
+    def digest(row: np.ndarray) -> tuple[int, float, float]:
+        return probe.fnv1a(row), row.min(), row.max()
+
+    def collect(left_pending: int) -> None:
+        while len(pending) > left_pending:
+            row_hash, least, most = pending.popleft().result()
+            if trace.first_nonfinite is None and not (isfinite(least) and isfinite(most)):
+                trace.first_nonfinite = len(trace.hashes)
+            trace.flat_rows += bool(least == most)
+            trace.hashes.append(row_hash)
+
     with (
         ThreadPoolExecutor(THREADS) as pool,
         model.context(
@@ -53,24 +68,25 @@ def trace_case(model: Model, probe: Probe, job: Job, case: Case, label: str) -> 
             kv_unified=case.unified,
             n_threads=THREADS,
             n_threads_batch=THREADS,
+            **job.cache.settings,
         ) as context,
     ):
         for batch in batches(tokens[: case.depth], case.ubatch):
             context.decode(batch, logits=False)
         for batch in batches(tokens[case.depth :], case.step):
             rows = context.decode(batch)
-            first = len(trace.hashes)
-            trace.hashes += pool.map(probe.fnv1a, rows)
-            if trace.first_nonfinite is None:
-                trace.first_nonfinite = next(
-                    (i for i, row in enumerate(rows, first) if not np.isfinite(row).all()), None
-                )
-            if job.stop_at is not None and job.stop_at < len(trace.hashes):
+            first = len(trace.hashes) + len(pending)
+            # Hashing a row takes as long as decoding one, so a copy of a lone row is hashed during the next steps.
+            is_lone = len(rows) == 1
+            pending.extend(pool.submit(digest, row) for row in (rows.copy() if is_lone else rows))
+            collect(THREADS if is_lone else 0)
+            if job.stop_at is not None and job.stop_at < first + len(rows):
                 trace.row = rows[job.stop_at - first].copy()
                 break
             if time.monotonic() > next_report:
                 print(f"  {label}: {len(trace.hashes):,} of {case.positions:,}", flush=True)
                 next_report = time.monotonic() + PROGRESS_SECONDS
+        collect(0)
     return trace
 
 
