@@ -14,9 +14,10 @@ from ggml_flashrt.host import finished
 from ggml_flashrt.host.builds import EVERYTHING, SERVER, Builds, Targets
 from ggml_flashrt.host.entry import Entry, sources_digest
 from ggml_flashrt.host.pin import read_pin
+from ggml_flashrt.host.provenance import read_origin
 from ggml_flashrt.host.request import BuildRequest
 from ggml_flashrt.host.source import sdist_dir
-from ggml_flashrt.host.toolkit import find_toolkit
+from ggml_flashrt.host.toolkit import driver_for, find_toolkit
 
 PREBUILT_VARIABLE = "GGML_FLASHRT_BUILD"
 # Enough to build a model's graphs and match them. It never computes, so it is compiled the quickest way.
@@ -81,15 +82,21 @@ def _prebuilt(request: BuildRequest, folder: str | Path) -> Builds:
 
 def _find_finished(request: BuildRequest, targets: Targets) -> Builds | None:
     """Entries of one name differ in their toolkit, among other things. The one that was built last wins."""
-    sources = sources_digest(request)
-    roots = (cache_dir() / "builds").glob(f"{_name(request, request.cuda_archs())}-*")
+    sources, archs = sources_digest(request), request.cuda_archs()
+    roots = (cache_dir() / "builds").glob(f"{_name(request, archs)}-*")
     for root in sorted(roots, key=lambda root: root.stat().st_mtime_ns, reverse=True):
         record = finished.read_finished(root)
         if record is None or record.sources != sources or (request.for_elsewhere and not record.portable):
             continue
-        if record.targets.covers(targets) and record.runs_here(root):
+        if record.targets.covers(targets) and record.runs_here(root) and _suits_driver(Builds(root), archs):
             return Builds(root)
     return None
+
+
+def _suits_driver(builds: Builds, archs: Sequence[str]) -> bool:
+    """A cache may come from another machine, as in a container's image."""
+    cuda, driver = read_origin(builds.flashrt).cuda, driver_for(archs)
+    return not (cuda and driver) or int(cuda.partition(".")[0]) <= driver[0]
 
 
 def _build(request: BuildRequest, targets: Targets) -> Builds:

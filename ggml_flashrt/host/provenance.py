@@ -34,7 +34,7 @@ class Provenance(Origin):
 
 def provenance(builds: Builds) -> Provenance:
     gpus = tuple(device.name for device in builds.devices)
-    return Provenance(**asdict(_read_origin(builds.flashrt)), gpus=gpus, driver=driver_version() if gpus else None)
+    return Provenance(**asdict(read_origin(builds.flashrt)), gpus=gpus, driver=driver_version() if gpus else None)
 
 
 def overlay_sha256(patches: Sequence[Path]) -> str:
@@ -53,7 +53,7 @@ def write_origin(folder: Path, origin: Origin) -> None:
     (folder / ORIGIN_FILE).write_text(json.dumps({"version": ORIGIN_VERSION, **asdict(origin)}, indent=2) + "\n")
 
 
-def _read_origin(folder: Path) -> Origin:
+def read_origin(folder: Path) -> Origin:
     path = folder / ORIGIN_FILE
     if not path.exists():
         return Origin()

@@ -38,13 +38,15 @@ def is_complete(root: Path) -> bool:
     return all(path.exists() for path in (*(root / part for part in NEEDED), *libraries))
 
 
-def find_toolkit(archs: Sequence[str] = ()) -> Path:
-    """The root of a complete toolkit that builds for `archs`, installed now if need be.
+def driver_for(archs: Sequence[str]) -> Release | None:
+    """The CUDA release of the driver that builds for `archs` must suit. It has a say only where such a GPU is."""
+    numbers = set(map(_arch_number, archs))
+    return driver_cuda() if numbers and any(int(gpu.arch) in numbers for gpu in installed_gpus()) else None
 
-    The driver has a say only if this machine has such a GPU.
-    """
-    numbers = {_arch_number(arch) for arch in archs}
-    driver = driver_cuda() if any(int(gpu.arch) in numbers for gpu in installed_gpus()) else None
+
+def find_toolkit(archs: Sequence[str] = ()) -> Path:
+    """The root of a complete toolkit that builds for `archs`, installed now if need be."""
+    numbers, driver = set(map(_arch_number, archs)), driver_for(archs)
     if driver and driver < OLDEST_DRIVER:
         raise UserError(
             f"the NVIDIA driver is for CUDA {_text(driver)}, and the builds need {_text(OLDEST_DRIVER)}; "

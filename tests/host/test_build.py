@@ -14,7 +14,7 @@ from ggml_flashrt.host.build_progress import BuildProgress
 from ggml_flashrt.host.builds import PROGRAMS, SERVER, Targets
 from ggml_flashrt.host.cmake_tree import CMakeTree
 from ggml_flashrt.host.patches import host_patches
-from ggml_flashrt.host.provenance import ORIGIN_FILE, Provenance, overlay_sha256, provenance
+from ggml_flashrt.host.provenance import ORIGIN_FILE, Origin, Provenance, overlay_sha256, provenance, write_origin
 
 pytest.importorskip("cmake", reason="a bundle does not build")
 
@@ -258,6 +258,13 @@ def test_native_builds_are_not_run_on_a_lesser_cpu(toy, monkeypatch):
     assert record.runs_here(builds.root)
     monkeypatch.setattr(finished, "cpu_instructions", lambda: record.instructions[1:])
     assert not record.runs_here(builds.root)
+
+
+@pytest.mark.parametrize(("driver", "kept"), [((12, 9), None), ((13, 0), "13.1")])
+def test_builds_that_the_driver_cannot_run_are_not_taken(toy, monkeypatch, driver, kept):
+    write_origin(ensure_builds(toy, SERVER).flashrt, Origin(cuda="13.1"))
+    monkeypatch.setattr("ggml_flashrt.host.build.driver_for", lambda _archs: driver)
+    assert provenance(ensure_builds(toy, SERVER)).cuda == kept
 
 
 def test_the_users_options_reach_both_builds_of_an_entry_of_their_own(toy):

@@ -10,9 +10,13 @@ from pathlib import Path
 import pytest
 
 from ggml_flashrt import __version__, layout
-from ggml_flashrt.cache import CACHE_VARIABLE
+from ggml_flashrt.cache import CACHE_VARIABLE, cache_dir
+from ggml_flashrt.cli.main import command_modules
 from ggml_flashrt.cli.qualify import BINDINGS, PINS
+from ggml_flashrt.host.build import PREBUILT_VARIABLE, BuildRequest
+from ggml_flashrt.host.entry import sources_digest
 from ggml_flashrt.host.mirror import list_files
+from ggml_flashrt.host.pin import read_pin
 
 wheels = pytest.importorskip("hatchling.builders.wheel", reason="needs the dev extra")
 pytestmark = pytest.mark.skipif(layout.PREBUILT.exists(), reason="a bundle does not build")
@@ -21,6 +25,11 @@ PRINT_PATHS = """
 from ggml_flashrt import layout
 from ggml_flashrt.cli.qualify import BINDINGS, GOLDENS, PINS
 print(GOLDENS.resolve(), layout.CMAKE_LISTS, layout.CSRC, layout.PIN, layout.PATCHES, BINDINGS, PINS, sep="\\n")
+"""
+PRINT_SOURCES = "from ggml_flashrt.host.entry import *; print(sources_digest(BuildRequest()))"
+PRINT_COMMANDS = """
+from ggml_flashrt.cli.main import cli
+print(*(cli.get_command(None, name).name for name in cli.list_commands(None)))
 """
 
 
@@ -37,8 +46,8 @@ def site(tmp_path_factory):
 def python(site, tmp_path):
     """A function that runs Python on the unpacked wheel, in an empty folder."""
     environment = os.environ | {"PYTHONPATH": str(site), CACHE_VARIABLE: str(tmp_path / "cache")}
-    return lambda *words: subprocess.run(
-        [sys.executable, *words], cwd=tmp_path, env=environment, capture_output=True, text=True
+    return lambda *words, **variables: subprocess.run(
+        [sys.executable, *words], cwd=tmp_path, env=environment | variables, capture_output=True, text=True
     )
 
 
@@ -72,6 +81,18 @@ def test_the_installed_cmake_lists_finds_our_folders(site):
     project = site / layout.PACKAGED_PROJECT.relative_to(layout.PROJECT)
     folders = re.findall(r"add_subdirectory\(([\w/]+) \w+\)", (project / "CMakeLists.txt").read_text())
     assert [(project / folder / "CMakeLists.txt").is_file() for folder in folders] == [True, True]
+
+
+def test_an_installed_copy_has_every_source_and_command(python):
+    assert python("-c", PRINT_SOURCES).stdout.strip() == sources_digest(BuildRequest())
+    assert python("-c", PRINT_COMMANDS).stdout.split() == sorted(command_modules())
+
+
+def test_an_installed_copy_compares_and_serves(python, host, tiny_model):
+    variables = {PREBUILT_VARIABLE: str(host.root), CACHE_VARIABLE: str(cache_dir())}
+    for command, shown in (("compare --quick", "320 of 320"), ("serve --version", read_pin().commit)):
+        done = python("-m", "ggml_flashrt", *command.split(), "-m", tiny_model("llama"), **variables)
+        assert (done.returncode, shown in done.stdout + done.stderr) == (0, True), done.stderr
 
 
 def test_an_installed_copy_names_its_own_way_to_the_extra(python):
