@@ -13,6 +13,7 @@ from ggml_flashrt.checks.identity.check import IdentityOptions, check_identity
 from ggml_flashrt.checks.identity.verdict import format_results
 from ggml_flashrt.checks.preset_model import fitting_preset, preset_model
 from ggml_flashrt.checks.report import make_report, write_progress, write_report
+from ggml_flashrt.checks.soundness import check_sound_model
 from ggml_flashrt.cli.entry import conclude
 from ggml_flashrt.cli.model_options import PRESET, PRESETS_EPILOG, cache_options, layers_option
 from ggml_flashrt.cli.options import (
@@ -80,7 +81,7 @@ def compare(
     if other and not (path or preset):
         raise UserError("--against needs the model that would replace it; give -m MODEL.")
     against = check_model(other) if other else None
-    model = check_model(preset_model(preset, layers)) if preset else check_model(path) if path else None
+    model = check_model(preset_model(preset, layers)) if preset else check_sound_model(path) if path else None
     if model and against and model.architecture != against.architecture:
         notice(f"{other} is a {against.architecture} model, and the other a {model.architecture} one.")
     if report and not can_plot():

@@ -21,7 +21,7 @@ from ggml_flashrt.doctor.selfcheck.check import run_self_check, users_rig
 from ggml_flashrt.doctor.selfcheck.record import Record, describe_record, latest_record, make_key
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.host import driver
-from ggml_flashrt.host.build import BuildRequest, ensure_builds
+from ggml_flashrt.host.build import BuildRequest, ensure_builds, ensure_matchers
 from ggml_flashrt.host.builds import Builds
 from ggml_flashrt.host.graph import Gpu
 from ggml_flashrt.host.kv_cache import F16_CACHE, KvCache
@@ -83,7 +83,7 @@ def _show_model(request: BuildRequest, model: Model, card: Card, cache: KvCache)
     if card.gpu.compute_capability < LEAST_ARCH:
         click.echo(f"\nNo model gains on {where}: windows need sm_{LEAST_ARCH} or later.")
         return
-    builds = ensure_builds(request)
+    builds = ensure_matchers(request)
     if builds.has_cuda and not builds.devices:  # raises if the builds cannot start
         notice("These CUDA builds find no GPU.")
     notice(f"Reading {path}")

@@ -8,12 +8,12 @@ from ggml_flashrt.checks.identity.cases import CASES, DEFAULT_CASES, QUICK_CASES
 from ggml_flashrt.checks.identity.check import IdentityOptions, check_identity
 from ggml_flashrt.checks.identity.verdict import format_results
 from ggml_flashrt.checks.report import write_progress, write_report
+from ggml_flashrt.checks.soundness import check_sound_model
 from ggml_flashrt.cli.entry import conclude
 from ggml_flashrt.cli.model_options import cache_options
 from ggml_flashrt.cli.options import NO_GPU, PATH, CheckOptions, check_options, expect_option, serial_option
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.host.kv_cache import KvCache
-from ggml_flashrt.models.inspect import check_model
 from ggml_flashrt.text import read_text_file
 
 
@@ -49,7 +49,7 @@ def logit_identity(
         raise UserError("--quick chooses its own cases; to shorten a suite or a case, give --positions instead.")
     chosen = select_cases(suites, names) or (QUICK_CASES if quick else DEFAULT_CASES)
     cases = [resize(case, positions, depth) for case in chosen]
-    models = [check_model(path) for path in paths]
+    models = [check_sound_model(path) for path in paths]
     identity = IdentityOptions(read_text_file(file) if file else None, expect, bisect, serial, cache)
     rig = options.open_rig()
     if not rig.builds.devices:

@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 
 from ggml_flashrt.host.graph import Decline, Matching, Node
-from ggml_flashrt.host.matching import weight_share
+from ggml_flashrt.host.matching import BATCHES, match_model, weight_share
 from ggml_flashrt.host.stats import format_counts
+
+__all__ = ["BATCHES", "describe_matching", "match_model", "products_left"]
 
 
 def describe_matching(matching: Matching) -> Iterator[tuple[str, str]]:

@@ -19,8 +19,13 @@ from ggml_flashrt.host.rig import Rig
 def check_manifest(rig: Rig, binding: Binding) -> Iterator[str]:
     model = preset_model(binding.preset)
     matchings = [*_match(rig, model, {}), _match(rig, model, opt_in_switches(rig.windows))[0]]
+    return check_matchings(rig, binding, dict(zip(GRAPHS, matchings, strict=True)))
+
+
+def check_matchings(rig: Rig, binding: Binding, matchings: Mapping[str, Matching]) -> Iterator[str]:
+    """`matchings` has one for each of the binding's graphs."""
     known = {window.name for window in rig.windows}
-    matched = {match.window for matching in matchings for match in matching.matches}
+    matched = {match.window for matching in matchings.values() for match in matching.matches}
     for segment, structures in binding.segments.items():
         for structure in structures:
             if structure not in known:
@@ -28,7 +33,7 @@ def check_manifest(rig: Rig, binding: Binding) -> Iterator[str]:
             elif structure not in matched:
                 yield f"{segment}: {structure} never fires"
     yield from (f"optional: {glob} is not in the catalog" for glob in binding.optional if not select(known, glob))
-    for graph, matching in zip(GRAPHS, matchings, strict=True):
+    for graph, matching in matchings.items():
         yield from (f"{graph} graph: {problem}" for problem in _check_graph(binding, graph, matching))
 
 

@@ -2,10 +2,15 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 
 from ggml_flashrt.checks.identity.cases import CASES
+from ggml_flashrt.checks.identity.job import Job
+from ggml_flashrt.checks.identity.worker import trace_case
+from ggml_flashrt.host.binding import load_model
+from ggml_flashrt.host.probe import Probe
 from ggml_flashrt.models.inspect import check_model
 
 
@@ -35,6 +40,25 @@ def test_every_case_runs_on_the_real_builds(identity):
     done, cases = identity(*chosen, "--depth", 3)
     assert done.returncode == 0, done.stdout
     assert {case["case"]["name"]: case["equal_positions"] for case in cases} == dict.fromkeys(CASES, 8)
+
+
+@pytest.mark.usefixtures("host")
+def test_recurrent_models_run_with_several_sequences_and_with_drafts(run, tiny_model):
+    models = ("-m", tiny_model("qwen35-27b"), "-m", tiny_model("nemotron-30b"))
+    done = run("logit_identity.py", *models, "--suite", "served", "--positions", 18, "-ctk", "q8_0", "-ctv", "q8_0")
+    assert (done.returncode, done.stdout.count("18 of 18")) == (0, 4), done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen35-27b"])
+def test_a_rejected_draft_leaves_no_trace(host, llama, tiny_model, family):
+    """With two of every four tokens taken back, what stood in their places changes no later row."""
+    case = replace(CASES["drafts"], positions=8)
+    with load_model(llama, tiny_model(family)) as model:
+        traces = []
+        for tokens in ([1, 400, 401, 402, 403, 404, 405, 406], [1, 400, 501, 502, 403, 404, 405, 406]):
+            model.tokenize = lambda _text, tokens=tokens: tokens
+            traces.append(trace_case(model, Probe(host.probe), Job(tiny_model(family), (case,)), case, "").hashes)
+    assert [ours == theirs for ours, theirs in zip(*traces, strict=True)] == [True] * 2 + [False] * 2 + [True] * 4
 
 
 def test_prefill_and_long_decode_read_code():

@@ -104,9 +104,19 @@ def test_a_draft_block_loads_after_the_fewest_layers(llama, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("words", "cause"), [("gemma4-31b --mtp", "no draft block"), ("qwen35-27b --layers 1", "2 kinds of layer")]
+    ("words", "cause"),
+    [
+        ("gemma4-31b --mtp", "no draft block"),
+        ("pi05 --mtp", "no draft block"),
+        ("qwen35-27b --layers 1", "2 kinds of layer"),
+    ],
 )
 def test_a_form_that_does_not_exist_is_refused(tmp_path, words, cause):
     done = CliRunner().invoke(synth, [*words.split(), str(tmp_path / "model.gguf")])
     assert (done.exit_code, list(tmp_path.iterdir())) == (2, [])
     assert cause in done.stderr
+
+
+def test_the_command_also_writes_policies(tmp_path):
+    assert CliRunner().invoke(synth, ["pi05-tiny", str(tmp_path / "policy.gguf")]).exit_code == 0
+    assert check_model(tmp_path / "policy.gguf").architecture == "pi05"

@@ -14,6 +14,8 @@ class Case:
     depth: int = 0  # tokens put in the cache first, in whole ubatches and with no logits
     unified: bool = False
     code: bool = False  # read code rather than mixed text
+    sequences: int = 1  # a batch's tokens go to them in turn
+    rejected: int = 0  # tokens that are taken back after each batch, as a server does with a wrong draft
 
     @property
     def tokens(self) -> int:
@@ -33,6 +35,8 @@ _ALL = (
     Case("long", "long", 100_000, code=True),
     *(_batched("prefill", 8192, ubatch, code=True) for ubatch in (512, 2048, 3000, 4096, 8192)),
     *(_batched("small", 512, ubatch) for ubatch in (2, 4, 8, 32)),
+    Case("sequences", "served", 1200, step=4, sequences=4),
+    Case("drafts", "served", 640, step=4, rejected=2),
 )
 CASES = {case.name: case for case in _ALL}
 SUITES = tuple(dict.fromkeys(case.suite for case in _ALL))

@@ -12,6 +12,7 @@ from ggml_flashrt.checks.identity.verdict import CaseResult, judge
 from ggml_flashrt.console import notice
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.host.kv_cache import F16_CACHE, KvCache
+from ggml_flashrt.host.matching import Batch
 from ggml_flashrt.host.rig import Rig
 from ggml_flashrt.models.inspect import Model
 
@@ -67,10 +68,15 @@ def _require_expectable(rig: Rig, cases: Sequence[Case], names: Sequence[str]) -
 def _promises(rig: Rig, job: Job, traces: Sequence[tuple[Trace, Trace]]) -> list[Promise]:
     if all(flashrt.error for _, flashrt in traces):  # a build that cannot load the model is wrong, and not bad input
         return [Promise() for _ in traces]
-    batches = [(min(case.step, case.positions, MOST_MATCHED_TOKENS), 1) for case in job.cases]
+    batches = [_batch(case) for case in job.cases]
     distinct = sorted(set(batches))
     promised = promises(rig, job.model, distinct, EXACT_SWITCHES, job.cache)
     return [promised[distinct.index(batch)] for batch in batches]
+
+
+def _batch(case: Case) -> Batch:
+    tokens = min(case.step, case.positions, MOST_MATCHED_TOKENS)
+    return tokens, min(case.sequences, tokens)
 
 
 def _judge(

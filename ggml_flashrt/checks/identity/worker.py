@@ -21,7 +21,7 @@ from ggml_flashrt.checks.identity.cases import Case
 from ggml_flashrt.checks.identity.job import CASE_MARK, Job, Trace
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.files import atomic_output
-from ggml_flashrt.host.binding import Model, load_binding, load_model
+from ggml_flashrt.host.binding import Context, Model, load_binding, load_model
 from ggml_flashrt.host.builds import Builds
 from ggml_flashrt.host.probe import Probe
 from ggml_flashrt.text import code_text, mixed_text
@@ -40,6 +40,13 @@ def case_tokens(model: Model, case: Case, text: str | None) -> list[int]:
 
 def batches(tokens: Sequence[int], size: int) -> Iterator[Sequence[int]]:
     return (tokens[start : start + size] for start in range(0, len(tokens), size))
+
+
+def take_back(model: Model, context: Context, count: int) -> None:
+    """The host cannot roll back every kind of recurrent state. Where it refuses, the tokens stay."""
+    kept = context.positions[0] - count
+    if model.llama.llama_memory_seq_rm(model.llama.llama_get_memory(context.handle), 0, kept, -1):
+        context.positions[0] = kept
 
 
 def trace_case(model: Model, probe: Probe, job: Job, case: Case, label: str) -> Trace:
@@ -62,7 +69,9 @@ def trace_case(model: Model, probe: Probe, job: Job, case: Case, label: str) -> 
     with (
         ThreadPoolExecutor(THREADS) as pool,
         model.context(
-            n_ctx=max(case.tokens, case.ubatch),
+            n_ctx=max(case.tokens, case.ubatch) * case.sequences,
+            n_seq_max=case.sequences,
+            n_rs_seq=case.step - 1 if case.rejected else 0,
             n_batch=case.ubatch,
             n_ubatch=case.ubatch,
             kv_unified=case.unified,
@@ -74,7 +83,7 @@ def trace_case(model: Model, probe: Probe, job: Job, case: Case, label: str) -> 
         for batch in batches(tokens[: case.depth], case.ubatch):
             context.decode(batch, logits=False)
         for batch in batches(tokens[case.depth :], case.step):
-            rows = context.decode(batch)
+            rows = context.decode(batch, sequences=[index % case.sequences for index in range(len(batch))])
             first = len(trace.hashes) + len(pending)
             # Hashing a row takes as long as decoding one, so a copy of a lone row is hashed during the next steps.
             is_lone = len(rows) == 1
@@ -83,6 +92,8 @@ def trace_case(model: Model, probe: Probe, job: Job, case: Case, label: str) -> 
             if job.stop_at is not None and job.stop_at < first + len(rows):
                 trace.row = rows[job.stop_at - first].copy()
                 break
+            if 0 < case.rejected < len(batch):
+                take_back(model, context, case.rejected)
             if time.monotonic() > next_report:
                 print(f"  {label}: {len(trace.hashes):,} of {case.positions:,}", flush=True)
                 next_report = time.monotonic() + PROGRESS_SECONDS
