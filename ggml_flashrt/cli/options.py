@@ -10,6 +10,7 @@ from typing import Any
 
 import click
 
+from ggml_flashrt.cli.build_request import build_options
 from ggml_flashrt.console import notice
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.files import require_writable
@@ -87,24 +88,6 @@ def _json_file(context: click.Context, parameter: click.Parameter, path: Path | 
 def _server_flags(_context: click.Context, _parameter: click.Parameter, flags: tuple[str, ...]) -> tuple[str, ...]:
     require_check_flags(flags)
     return flags
-
-
-def build_options(command: Callback) -> Callback:
-    """Add the options that choose a build. The command gets them as `request`."""
-
-    @click.option("--cpu", is_flag=True, help="Use a CPU build, even where there is a GPU.")
-    @click.option(
-        "--arch",
-        multiple=True,
-        type=Matching("N", r"[1-9]\d{1,2}[af]?", "90, for sm_90"),
-        help="Build for sm_N instead of this machine's GPU. May be repeated.",
-    )
-    @click.option("--source", type=PATH, metavar="DIR", help="Build a copy of this llama.cpp, not the pinned one.")
-    @functools.wraps(command)
-    def wrapper(cpu: bool, arch: tuple[str, ...], source: Path | None, **others: Any) -> None:
-        command(request=BuildRequest(cpu, arch, source), **others)
-
-    return wrapper
 
 
 @dataclass(frozen=True)

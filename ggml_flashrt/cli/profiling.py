@@ -11,6 +11,7 @@ from ggml_flashrt.checks.report import write_report
 from ggml_flashrt.cli.entry import conclude
 from ggml_flashrt.cli.options import PATH, CheckOptions, check_options
 from ggml_flashrt.errors import UserError
+from ggml_flashrt.host.cupti_library import cupti_library
 from ggml_flashrt.models.inspect import check_model
 
 
@@ -49,10 +50,15 @@ def kernel_bench(options: CheckOptions, words: tuple[str, ...]) -> None:
     help="Prefill N tokens a step. May be repeated.  [default: 512, without --sequences]",
 )
 @click.option("--depth", type=click.IntRange(0, 2**20), default=1000, metavar="N", help="Tokens cached a sequence.")
-@click.option("--cupti", default="libcupti.so.13", metavar="FILE", help="NVIDIA's tracing library.")
+@click.option("--cupti", metavar="FILE", help="NVIDIA's tracing library, in place of the toolkit's.")
 @check_options
 def census(
-    options: CheckOptions, path: Path, sequences: tuple[int, ...], ubatches: tuple[int, ...], depth: int, cupti: str
+    options: CheckOptions,
+    path: Path,
+    sequences: tuple[int, ...],
+    ubatches: tuple[int, ...],
+    depth: int,
+    cupti: str | None,
 ) -> None:
     """List the kernels of a step in stock and in FlashRT, and check that stock's NVFP4 kernels are gone."""
     model = check_model(path)
@@ -63,7 +69,7 @@ def census(
     works += [Work(f"prefill of {tokens}", 1, tokens, depth) for tokens in ubatches]
     rig = options.open_rig()
     rig.builds.require_gpu("the census")
-    results = take_census(rig, model.files[0], works, cupti)
+    results = take_census(rig, model.files[0], works, cupti or cupti_library(rig.builds))
     click.echo("\n\n".join(map(format_census, results)))
     passed = not any(result.problems for result in results)
     write_report(options.json, "census", rig, passed=passed, model=path.name, works=results)
