@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ggml_flashrt.checks.reference_lines import Findings, RunResult
-from ggml_flashrt.checks.reference_runs import ATTENTION_WINDOW, Run, attention_run, perplexity_run
+from ggml_flashrt.checks.reference_runs import ATTENTION_WINDOW, Run, attention_run, due_windows, perplexity_run
 from ggml_flashrt.console import notice
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.host.rig import Rig, describe_exit
@@ -28,9 +28,14 @@ def check_reference(
         file = Path(folder, "text.txt")
         length = 2 * context * CHARACTERS_A_TOKEN  # llama-perplexity wants two contexts of tokens
         file.write_text((text * (length // len(text) + 1))[:length], encoding="utf-8")
-        runs = [perplexity_run(rig, model, file, ubatch, context, attention=bool(sequences)) for ubatch in ubatches]
-        if sequences and ATTENTION_WINDOW not in rig.switched_off():
+        due, attends = due_windows(rig, model, ubatches, context, attention=bool(sequences))
+        runs = [
+            perplexity_run(model, file, size, context, windows) for size, windows in zip(ubatches, due, strict=True)
+        ]
+        if attends:
             runs += [attention_run(model, sequences, unified) for unified in (False, True)]
+        elif sequences:
+            notice(f"The check of attention does not run, as {ATTENTION_WINDOW} takes none of this model's.")
         results = []
         for number, run in enumerate(runs, 1):
             notice(f"[{number}/{len(runs)}] {run.program}: {run.name}")

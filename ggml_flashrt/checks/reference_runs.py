@@ -1,12 +1,14 @@
 """The runs of the host's programs in which the overlay checks itself, and what each must print."""
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ggml_flashrt.checks.identity.expected import expected_windows
-from ggml_flashrt.host.probe import Probe
+from ggml_flashrt.checks.identity.check import MOST_MATCHED_TOKENS
+from ggml_flashrt.checks.identity.promise import match_apart
+from ggml_flashrt.host.graph import H100, Matching
+from ggml_flashrt.host.kv_cache import F16_CACHE
+from ggml_flashrt.host.matching import target_gpu
 from ggml_flashrt.host.rig import Rig
 from ggml_flashrt.models.inspect import Model
 
@@ -16,6 +18,7 @@ ATTENTION_WINDOW = "b_attn"
 PREFILL_ATTENTION = "p_attn"
 ATTENTION_PROMPT = 520  # three splits of the cache, and more than a sliding window of 512
 ATTENTION_STEPS = 8
+FEW_SEQUENCES = 8
 CELLS_A_SEQUENCE = 768
 
 
@@ -29,23 +32,45 @@ class Run:
     sequences: tuple[int, ...] = ()  # attention must be compared with stock's vector kernel at each
 
 
-def perplexity_run(rig: Rig, model: Model, text: Path, ubatch: int, context: int, attention: bool) -> Run:
-    # Only the second half of the context asks for logits, so the LM head may see smaller batches.
-    head_tokens = max(min(start + ubatch, context) - max(start, context // 2) for start in range(0, context, ubatch))
-    off = rig.switched_off()
-    reordered = {}  # from a one-token window's name to that of its form for this batch
-    for row in json.loads(Probe(rig.builds.probe).library.frt_window_table()):
-        name = row["name"].partition("_")[2]
-        fits = row["least_tokens"] <= (head_tokens if name == "lmhead" else ubatch) <= row["most_tokens"]
-        if row["level"] == "reordered" and fits and row["name"] not in off:
-            reordered[name] = row["name"]
-    without_form = [window.name for window in rig.windows if window.name not in reordered]
-    windows = tuple(reordered[name] for name in expected_windows(model, without_form))
-    if attention and reordered.get("attn") == PREFILL_ATTENTION:
-        windows += (PREFILL_ATTENTION,)
+def due_windows(
+    rig: Rig, model: Model, ubatches: Sequence[int], context: int, attention: bool
+) -> tuple[list[list[str]], bool]:
+    """The reordered windows that the matchers give each ubatch size, and whether they take batched attention."""
+    sizes = [
+        (min(tokens, MOST_MATCHED_TOKENS), 1) for size in ubatches for tokens in (size, _head_tokens(size, context))
+    ]
+    batches = sorted({*sizes, (FEW_SEQUENCES, FEW_SEQUENCES)})
+    found = dict(
+        zip(batches, match_apart(rig, model.files[0], target_gpu() or H100, batches, {}, F16_CACHE), strict=True)
+    )
+    reordered = {window.name for window in rig.windows if window.level == "reordered"}
+    if not attention:
+        reordered -= {ATTENTION_WINDOW, PREFILL_ATTENTION}
+    windows = [
+        [name for name in dict.fromkeys(_split(found[body])[0] + _split(found[head])[1]) if name in reordered]
+        for body, head in zip(sizes[::2], sizes[1::2], strict=True)
+    ]
+    return windows, ATTENTION_WINDOW in reordered & set(found[FEW_SEQUENCES, FEW_SEQUENCES].counts())
+
+
+def _head_tokens(ubatch: int, context: int) -> int:
+    """Only the second half of the context asks for logits, so the LM head may see smaller batches."""
+    return max(min(start + ubatch, context) - max(start, context // 2) for start in range(0, context, ubatch))
+
+
+def _split(matching: Matching) -> tuple[list[str], list[str]]:
+    """The windows before the LM head, and the head's."""
+    head = max(index for index, node in enumerate(matching.nodes) if node.weight_bytes)
+    return (
+        [match.window for match in matching.matches if head not in match.span],
+        [match.window for match in matching.matches if head in match.span],
+    )
+
+
+def perplexity_run(model: Model, text: Path, ubatch: int, context: int, windows: Sequence[str]) -> Run:
     sizes = f"{COMMON_ARGUMENTS} -c {context} --chunks 1 -b {context} -ub {ubatch} --no-warmup"
     arguments = ("-m", str(model.files[0]), "-f", str(text), *sizes.split())
-    return Run(f"-ub {ubatch}", "llama-perplexity", arguments, REFERENCE_ON, windows)
+    return Run(f"-ub {ubatch}", "llama-perplexity", arguments, REFERENCE_ON, tuple(windows))
 
 
 def attention_run(model: Model, sequences: Sequence[int], unified: bool) -> Run:

@@ -4,17 +4,20 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 
-from ggml_flashrt.checks.identity.expected import expected_windows
+from ggml_flashrt.checks.identity.promise import DECLINES_ON, Promise, promises, read_declines
 from ggml_flashrt.checks.soundness import require_varied
 from ggml_flashrt.console import notice
 from ggml_flashrt.documents import write_document
 from ggml_flashrt.gates.golden import Golden, describe_setup, differences, read_golden, require_same
 from ggml_flashrt.gates.protocols import PROTOCOLS, Client, Completion, fixed_prompt
 from ggml_flashrt.gates.serving import gate_server
+from ggml_flashrt.host.kv_cache import F16_CACHE, KvCache
+from ggml_flashrt.host.matching import ONE_TOKEN
 from ggml_flashrt.host.rig import Rig
 from ggml_flashrt.host.server import Server
 from ggml_flashrt.host.stats import fire_counts
@@ -73,6 +76,10 @@ class EndToEnd:
     def _setup(self) -> dict[str, str]:
         return describe_setup(self.rig, self.model, self.flags)
 
+    @cached_property
+    def _promise(self) -> Promise:
+        return promises(self.rig, self.model.files[0], [ONE_TOKEN], {}, cache_of(self.flags))[0]
+
     def _client(self, url: str) -> Client:
         return PROTOCOLS[self.protocol](url, self.seconds)
 
@@ -81,12 +88,18 @@ class EndToEnd:
         return differences(golden.answers, _ask(client, _requests(with_long=LONG in golden.answers)))
 
     def _silent(self, server: Server, recorded: Iterable[str]) -> list[str]:
-        needed = expected_windows(self.model, self.rig.switched_off()) if self.rig.builds.devices else []
         fired = fire_counts(server.log)
+        declined = self._promise.withdrawn(fired, read_declines(server.log))
+        needed = [window for window in self._promise.windows if window not in declined]
         return [f"{window} never fired" for window in dict.fromkeys([*needed, *recorded]) if window not in fired]
 
     def _serving(self, build: Path) -> AbstractContextManager[Server]:
-        return gate_server(self.rig, build, ["-m", self.model.files[0], *self.flags], {})
+        return gate_server(self.rig, build, ["-m", self.model.files[0], *self.flags], DECLINES_ON)
+
+
+def cache_of(flags: list[str]) -> KvCache:
+    values = {flag.replace("_", "-").replace("--cache-type-", "-ct"): value for flag, value in pairwise(flags)}
+    return KvCache(values.get("-ctk", F16_CACHE.k), values.get("-ctv", F16_CACHE.v))
 
 
 def _requests(with_long: bool) -> list[str]:

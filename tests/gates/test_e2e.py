@@ -14,10 +14,11 @@ from ggml_flashrt.cli.qualify import BINDINGS
 from ggml_flashrt.documents import read_document, write_document
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.gates.bindings import read_bindings
-from ggml_flashrt.gates.e2e import EndToEnd
+from ggml_flashrt.gates.e2e import EndToEnd, cache_of
 from ggml_flashrt.gates.golden import Golden, golden_path
 from ggml_flashrt.gates.protocols import Completion, ServerFailure
 from ggml_flashrt.host.builds import Builds, Device
+from ggml_flashrt.host.kv_cache import KvCache
 from ggml_flashrt.host.rig import Rig
 from ggml_flashrt.host.server import running_server
 from ggml_flashrt.models.inspect import check_model
@@ -162,3 +163,8 @@ def test_constant_logits_are_neither_recorded_nor_compared(host, golden, recorde
 def test_a_context_too_small_for_the_long_answer_gets_the_others(host, golden):
     assert list(replace(llama_gate(Rig(host), golden), flags=[*FLAGS, "-c", "256"]).update()) == []
     assert list(read_document(golden, "golden", Golden).answers) == ["decode", "batch", "prefill"]
+
+
+def test_the_matchers_are_asked_about_the_servers_cache():
+    assert cache_of(FLAGS) == KvCache("f16", "f16")
+    assert cache_of([*FLAGS, "-ctk", "q4_0", "--cache_type_k", "q8_0", "-ctv", "q4_0"]) == KvCache("q8_0", "q4_0")

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from ggml_flashrt.checks.reference_runs import attention_run, perplexity_run
+from ggml_flashrt.checks.reference_runs import attention_run, due_windows, perplexity_run
 from ggml_flashrt.host.build import PREBUILT_VARIABLE
 from ggml_flashrt.host.builds import Builds
 from ggml_flashrt.host.rig import Rig
@@ -13,7 +13,7 @@ from ggml_flashrt.models.inspect import check_model
 from ggml_flashrt.models.presets import PRESETS
 from ggml_flashrt.text import mixed_text
 
-DENSE = ("qkv", "qkrope", "oproj", "denseffn", "lmhead")
+DENSE = ("qkv", "qkrope", "oproj", "denseffn", "matmul", "lmhead")
 ONLY_WITH_SWITCHES = """
 import signal
 if "FRT_B_HREF" in os.environ and "GGML_CUDA_DISABLE_GRAPHS" in os.environ:
@@ -73,10 +73,10 @@ def test_a_good_run_passes_and_is_recorded(check, tmp_path):
     [
         ({"log": href("b_oproj", numbers="checked 9 worst 1.00e-01 bad 2") + GOOD}, "b_oproj product: 2 of 18"),
         (
-            {"log": GOOD + href("b_matmul", numbers="checked 9 worst 1.00e-03 flips 1 bad 1")},
-            "b_matmul product: 1 of 9",
+            {"log": GOOD + href("b_matmul_id", numbers="checked 9 worst 1.00e-03 flips 1 bad 1")},
+            "b_matmul_id product: 1 of 9",
         ),
-        ({"log": GOOD + href("b_matmul", numbers="checked 0 worst 0.00e+00 bad 0")}, "b_matmul product: 0 of 0"),
+        ({"log": GOOD + href("b_matmul_id", numbers="checked 0 worst 0.00e+00 bad 0")}, "b_matmul_id product: 0 of 0"),
         ({"log": GOOD + href("b_qkv", numbers="checked 9 worst")}, "cannot read the line"),
         ({"log": href(*BATCHED[:-1])}, "b_lmhead printed no line"),
         ({"ending": "sys.exit('CUDA error: planted')"}, "ended early: CUDA error: planted"),
@@ -102,12 +102,19 @@ def test_a_run_is_stopped_once_all_calls_are_in_and_no_line_is_lost(check, last,
 def test_prefill_sizes_expect_the_prefill_windows(check):
     done = check("--ub", 200, "-c", 256, log="")
     silent = [line.split()[2] for line in done.stdout.splitlines() if line.endswith("printed no line")]
-    assert silent == ["p_qkv", "p_qkrope", "p_oproj", "p_denseffn", "b_lmhead", "p_attn"]
+    assert silent == ["p_qkv", "p_qkrope", "p_attn", "p_oproj", "p_denseffn", "p_matmul", "b_lmhead"]
 
 
 def test_a_window_that_is_switched_off_is_not_expected(check):
     switches = ("--set", "GGML_FLASHRT_NO_B_QKV=1", "--set", "GGML_FLASHRT_NO_B_ATTN=1")
     assert check("--ub", 8, *switches, log=href(*BATCHED[2:]), attention="").returncode == 0
+
+
+def test_a_model_that_windows_take_in_part_owes_only_those(host, tiny_model):
+    (windows,), _ = due_windows(Rig(host), check_model(tiny_model("gpt-oss-20b")), [8], 256, attention=False)
+    assert not {"b_moeffn", "b_router", "b_attn"} & set(windows)
+    (windows,), attends = due_windows(Rig(host), check_model(tiny_model("flint")), [8], 256, attention=True)
+    assert attends and {"b_moeffn", "b_router", "b_lmhead"} <= set(windows)
 
 
 def test_checking_nothing_is_no_pass(check):
@@ -136,7 +143,7 @@ def test_what_cannot_run_gets_one_line(check, arguments, planted, message):
 def test_the_real_programs_accept_the_arguments(host, tiny_model, tmp_path):
     model, text = check_model(tiny_model("granitemoe")), tmp_path / "text"
     text.write_text(mixed_text()[:5000], encoding="utf-8")
-    expected = [(perplexity_run(Rig(host), model, text, 24, 256, True), "Final estimate")]
+    expected = [(perplexity_run(model, text, 24, 256, ()), "Final estimate")]
     expected += [(attention_run(model, [2], unified), "|   1056 |") for unified in (False, True)]
     for run, result in expected:
         done = subprocess.run([host.stock / run.program, *run.arguments], capture_output=True, text=True)
