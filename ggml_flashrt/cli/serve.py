@@ -2,64 +2,99 @@
 
 import os
 import signal
-import sys
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
 from pathlib import Path
 from typing import NoReturn
 
 import click
 
-from ggml_flashrt.calibration.serving import fp8_switches, require_calibration
-from ggml_flashrt.cli.options import NO_GPU, PATH, build_options
+from ggml_flashrt.cli.options import NO_GPU, PATH, Callback, build_options
 from ggml_flashrt.console import notice
 from ggml_flashrt.doctor.selfcheck.check import guard_switches
-from ggml_flashrt.errors import UserError
 from ggml_flashrt.host.build import BuildRequest, ensure_builds
-from ggml_flashrt.host.builds import library_path
+from ggml_flashrt.host.builds import SERVER, Builds, library_path
+from ggml_flashrt.host.driver import installed_gpus
 from ggml_flashrt.host.port import require_free_port
-from ggml_flashrt.models.inspect import check_model
+from ggml_flashrt.models.inspect import Model
 from ggml_flashrt.serving.defaults import default_flags
+from ggml_flashrt.serving.devices import REQUIRE_GPU, no_gpu, recall_devices
+from ggml_flashrt.serving.fp8 import Fp8
+from ggml_flashrt.serving.model import downloaded_model, local_path, outline
+from ggml_flashrt.serving.report import VERSION, describe_start
+from ggml_flashrt.serving.settings import RECIPE, Settings, as_flags, is_inquiry, read_settings
 
 
-# -m is not a click option, or click would read llama-server's -md and -mg as -m with a value.
+def fp8_options(command: Callback) -> Callback:
+    latest = "Run dense prefill products in FP8, by the model's latest calibration."
+    named = click.option("--fp8-calibration", type=PATH, metavar="FILE", help="The same, by this calibration.")
+    return click.option("--fp8", is_flag=True, help=latest)(named(command))
+
+
+# No option has a short form, or click would find it inside llama-server's -md and -hf.
 @click.command(context_settings={"ignore_unknown_options": True, "help_option_names": ["--help"]})
-@click.argument("flags", nargs=-1, type=click.UNPROCESSED, metavar="-m MODEL [llama-server flags]")
+@click.argument("flags", nargs=-1, type=click.UNPROCESSED, metavar="[llama-server flags]")
+@click.option("--require-gpu", is_flag=True, help=f"Refuse to start without a working GPU, as {REQUIRE_GPU}=1 does.")
 @click.option("--no-self-check", is_flag=True, help="Run no self-check, and turn off no window that failed one.")
-@click.option("--fp8", is_flag=True, help="Run dense prefill products in FP8, by the model's latest calibration.")
-@click.option("--fp8-calibration", type=PATH, metavar="FILE", help="The same, by this calibration.")
+@fp8_options
 @build_options
 def serve(
-    request: BuildRequest, flags: tuple[str, ...], no_self_check: bool, fp8: bool, fp8_calibration: Path | None
+    request: BuildRequest,
+    flags: tuple[str, ...],
+    no_self_check: bool,
+    fp8: bool,
+    fp8_calibration: Path | None,
+    require_gpu: bool = False,
 ) -> None:
     """Become the patched llama-server, after building what is missing.
 
+    It takes llama-server's flags, such as -m MODEL.gguf, its LLAMA_ARG_* variables and its config.ini; -h lists them.
     On a GPU and build that it has not seen, it first checks the windows on tiny models, and turns off any that fail.
     It listens on 127.0.0.1 unless --host says otherwise.
     """
-    models = [value for flag, value in pairwise(flags) if flag in ("-m", "--model")]
-    if not models:
-        raise UserError("no model was given; add -m MODEL.gguf.")
-    model = check_model(Path(models[-1]))
-    if fp8_calibration:
-        require_calibration(fp8_calibration, model)
-    require_free_port(flags, os.environ)
-    if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # nohup's choice stands
-        signal.signal(signal.SIGHUP, lambda number, _frame: sys.exit(128 + number))
-    builds = ensure_builds(request)
+    if is_inquiry(flags):
+        _become(ensure_builds(request, SERVER), flags, os.environ)
+    environment = os.environ | ({REQUIRE_GPU: "1"} if require_gpu else {})
+    require_gpu = environment.get(REQUIRE_GPU, "") not in ("", "0")
+    settings = read_settings(flags, environment)
+    if RECIPE not in settings:
+        require_free_port(as_flags(settings, "--host", "--port", "--reuse-port"), {})
+    path = local_path(settings)
+    model = outline(path) if path else None
+    in_fp8 = Fp8(path, fp8_calibration) if fp8 or fp8_calibration else None
+    if require_gpu and not installed_gpus():  # before a build for the CPU would begin
+        raise no_gpu("NVIDIA's driver finds none")
+
+    builds = ensure_builds(request, SERVER)
+    recall_devices(builds)
+    if require_gpu and not builds.devices:
+        raise no_gpu(f"the builds in {builds.root} can use none")
+    if builds.devices and not no_self_check:
+        environment |= guard_switches(builds)
+    if in_fp8:
+        environment |= in_fp8.switches(request, builds)
     if not builds.devices:
-        notice(NO_GPU)
-    switches = guard_switches(builds) if builds.devices and not no_self_check else {}
-    if fp8 or fp8_calibration:
-        switches |= fp8_switches(request, builds, model, fp8_calibration)
-    if defaults := default_flags(model, builds.on_hopper, flags, os.environ):
+        notice(f"{VERSION}: {NO_GPU}")
+        _become(builds, flags, environment)
+    _become(builds, [*_report(builds, model, settings, environment), *flags], environment)
+
+
+def _report(builds: Builds, local: Model | None, settings: Settings, environment: Mapping[str, str]) -> list[str]:
+    """Returns the flags to add. A download gets none, or its first start would differ from its second."""
+    model = local or downloaded_model(settings)
+    for line in describe_start(builds, model, settings, environment):
+        notice(line)
+    defaults = default_flags(model, builds.on_hopper, list(settings), {}) if model else []
+    if defaults and local:
         notice(f"Adding {' '.join(defaults)}, which is faster for this kind of model. Your own flags override it.")
-    _become(builds.flashrt / "llama-server", [*defaults, *flags], os.environ | library_path(builds.flashrt) | switches)
+    elif defaults:
+        notice(f"This kind of model reads prompts faster with {' '.join(defaults)}.")
+    return defaults if local else []
 
 
-def _become(program: Path, flags: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
+def _become(builds: Builds, flags: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
     """Python's handlers only note a signal, so one that came just before the exec would be lost."""
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
         if callable(signal.getsignal(number)):
             signal.signal(number, signal.SIG_DFL)
-    os.execve(program, [str(program), *flags], environment)
+    program = builds.flashrt / "llama-server"
+    os.execve(program, [str(program), *flags], {**environment, **library_path(builds.flashrt)})

@@ -9,8 +9,11 @@ UBATCH_FLAGS = {"-ub", "--ubatch-size", "--ubatch_size"}
 UBATCH_VARIABLE = "LLAMA_ARG_UBATCH"
 
 
+def has_experts(model: Model) -> bool:
+    return integer(model.metadata, f"{model.architecture}.expert_count", 0) > 0
+
+
 def default_flags(model: Model, on_hopper: bool, flags: Sequence[str], environment: Mapping[str, str]) -> list[str]:
     """Each ubatch reads and decodes nearly every expert, so a model with experts gains from larger ones."""
-    has_experts = integer(model.metadata, f"{model.architecture}.expert_count", 0) > 0
     chosen = UBATCH_VARIABLE in environment or not UBATCH_FLAGS.isdisjoint(flags)
-    return ["-ub", "2048"] if on_hopper and has_experts and not chosen else []
+    return ["-ub", "2048"] if on_hopper and has_experts(model) and not chosen else []

@@ -10,11 +10,11 @@ from ggml_flashrt.cache import CACHE_VARIABLE
 from ggml_flashrt.doctor.selfcheck import attempt, blame, check, job
 from ggml_flashrt.doctor.selfcheck.attempt import CouldNotRun, Outcome
 from ggml_flashrt.doctor.selfcheck.blame import EVERYTHING, Search
-from ggml_flashrt.doctor.selfcheck.check import guard_switches
+from ggml_flashrt.doctor.selfcheck.check import checked_switches, guard_switches
 from ggml_flashrt.doctor.selfcheck.record import latest_record
 from ggml_flashrt.host.builds import Builds
-from ggml_flashrt.host.probe import Probe, Window
-from ggml_flashrt.host.rig import DISABLE_ALL
+from ggml_flashrt.host.probe import Window
+from ggml_flashrt.host.rig import DISABLE_ALL, Rig
 
 SHOW_SWITCHES = "print(json.dumps([name for name in os.environ if 'FLASHRT_NO' in name or 'FLASHRT_DIS' in name]))"
 CHECKING = "Checking the windows"
@@ -38,7 +38,7 @@ def builds(faulty, host, tmp_path, monkeypatch, compile_library, write_program):
 def guard(builds, monkeypatch, capfd):
     """A function that gives `serve`'s switches and notices. For speed it knows one model and five windows."""
     monkeypatch.setattr(attempt, "SUBJECTS", (job.Subject("qwen3moe-tiny"),))
-    monkeypatch.setattr(Probe, "windows", lambda _self: WINDOWS)
+    monkeypatch.setattr(Rig, "windows", WINDOWS)  # the probe would bring stock's ggml into this process
 
     def run_guard(**variables):
         with monkeypatch.context() as patch:
@@ -56,17 +56,33 @@ def test_serve_checks_once_and_doctor_shows_the_result(builds, run, tiny_model):
         return json.loads(done.stdout), done.stderr
 
     fault = {"PLANT_FAULT": "bad", "PLANT_WINDOW": "B_QKV"}
-    assert serve("--no-self-check") == ([], "")
+    switches, said = serve("--no-self-check")
+    assert switches == [] and "Self-check" not in said
     assert "none is remembered" in run("ggml-flashrt", "doctor").stdout
     for first in (True, False):
         switches, said = serve()
         assert switches == ["GGML_FLASHRT_NO_B_QKV"]
         assert "turned off b_qkv, because a run had 3 bad values against doubles in stage product." in said
-        assert (CHECKING in said) == first
-    assert serve("--no-self-check") == ([], "")
+        assert (CHECKING in said) == first and "; turned off: b_qkv." in said
+    assert serve("--no-self-check")[0] == []
+    done = run("ggml-flashrt", "env")
+    assert (done.returncode, done.stdout, CHECKING in done.stderr) == (0, "GGML_FLASHRT_NO_B_QKV=1\n", False)
     shown = run("ggml-flashrt", "doctor").stdout
     assert "self-check     Made-up GPU, driver" in shown
     assert "passed         qkv oproj p_qkv\nturned off     b_qkv, because" in shown
+
+
+def test_env_fails_where_the_check_cannot_run(builds, run, write_program):
+    done = run("ggml-flashrt", "env", PLANT_FREE_MIB=500)
+    assert (done.returncode, done.stdout) == (2, "") and "only 500 MiB free" in done.stderr
+    write_program(builds.stock / "llama-bench", "")
+    done = run("ggml-flashrt", "env")
+    assert (done.returncode, done.stdout) == (2, "") and "did not run" in done.stderr
+
+
+def test_env_adds_the_ubatch_for_experts_on_hopper(gpu, builds, run, tiny_model):
+    done = run("ggml-flashrt", "env", "-m", tiny_model("flint"), **{DISABLE_ALL: 1})
+    assert done.stdout == f"{DISABLE_ALL}=1\nLLAMA_ARG_UBATCH=2048\n"
 
 
 def test_doctor_checks_anew_and_its_status_is_the_verdict(builds, run):
@@ -162,6 +178,10 @@ class TestMemory:
         assert "only 100 MiB free" in guard(PLANT_FREE_MIB="100")[1]
         guard()
         assert guard(PLANT_FREE_MIB="100")[0] == ["GGML_FLASHRT_NO_QKV"]
+
+    def test_env_repeats_the_users_switches_since_the_check_holds_only_with_them(self, guard, builds, monkeypatch):
+        monkeypatch.setenv("GGML_CUDA_PDL", "0")
+        assert checked_switches(builds) == {"GGML_CUDA_PDL": "0", "GGML_FLASHRT_NO_QKV": "1"}
 
     def test_nothing_is_checked_with_flashrt_disabled(self, guard):
         assert guard(**{DISABLE_ALL: "1"}) == ([], "")

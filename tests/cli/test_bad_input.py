@@ -18,7 +18,7 @@ BUILDS = pytest.mark.skipif(layout.PREBUILT.exists(), reason="a bundle does not 
         ("ggml-flashrt compare --set NOVALUE", "should look like"),
         ("ggml-flashrt doctor -m cut.gguf", "cut off"),
         ("ggml-flashrt serve -m model.safetensors", "safetensors"),
-        ("ggml-flashrt serve -md good.gguf", "add -m"),
+        ("ggml-flashrt serve -md good.gguf --fp8", "add -m"),
         pytest.param("ggml-flashrt build --cpu --arch 90", "contradict", marks=BUILDS),
         ("ggml-flashrt build --arch sm_90", "should look like 90"),
         pytest.param("ggml-flashrt build --cpu --source .", "top folder of llama.cpp", marks=BUILDS),

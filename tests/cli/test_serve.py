@@ -63,3 +63,10 @@ def test_experts_on_hopper_get_a_larger_ubatch_unless_the_user_chose_one(tiny_mo
     assert default_flags(experts, True, ["--ubatch-size", "256"], {}) == []
     assert default_flags(experts, True, [], {UBATCH_VARIABLE: "256"}) == []
     assert default_flags(experts, False, [], {}) == default_flags(dense, True, [], {}) == []
+
+
+def test_a_required_gpu_that_is_missing_gets_one_line_before_any_build(run, empty_cache):
+    done = run("ggml-flashrt", "serve", "--require-gpu", "--port", 0, CUDA_VISIBLE_DEVICES="")
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
+    assert "a GPU is required" in done.stderr
+    assert not list(empty_cache.glob("*"))

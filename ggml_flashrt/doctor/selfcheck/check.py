@@ -2,11 +2,12 @@
 
 import os
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from ggml_flashrt.console import notice
 from ggml_flashrt.doctor.selfcheck.attempt import Bench, CouldNotRun
-from ggml_flashrt.doctor.selfcheck.blame import Search
+from ggml_flashrt.doctor.selfcheck.blame import Search, Verdict
 from ggml_flashrt.doctor.selfcheck.record import Key, Record, make_key, make_record, recall, remember
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.host.builds import Builds
@@ -26,7 +27,8 @@ def users_rig(builds: Builds) -> Rig:
 
 def run_self_check(rig: Rig, key: Key, search: Search) -> Record:
     """Check anew and remember the result, or raise CouldNotRun."""
-    if (free := min(device.free_bytes for device in rig.builds.devices)) < LEAST_FREE_BYTES:
+    devices = replace(rig.builds).devices  # listed anew, for what is free now
+    if (free := min((device.free_bytes for device in devices), default=0)) < LEAST_FREE_BYTES:
         raise CouldNotRun(f"a GPU has only {free >> 20} MiB free, and it needs {LEAST_FREE_BYTES >> 20}")
     notice("Checking the windows on this GPU with tiny models.")
     with tempfile.TemporaryDirectory() as folder:
@@ -48,16 +50,38 @@ def guard_switches(builds: Builds) -> dict[str, str]:
     try:
         key, search = make_key(rig), Search(rig.windows)
         record = recall(rig, key) or run_self_check(rig, key, search)
-        verdict = record.verdict
-        notice(
-            f"Self-check: {len(record.passed)} windows passed, {len(record.not_checked)} not checked. "
-            "`ggml-flashrt doctor` lists them."
-        )
+        verdict = _announce(record)
     except Exception as error:
         notice(f"The self-check could not run to its end, and runs again at the next start: {error}")
         if search is None:
             return {}
         verdict = search.verdict
+    return _turn_off(rig, verdict)
+
+
+def checked_switches(builds: Builds) -> dict[str, str]:
+    """All the variables under which the check holds, the user's own included. It must run to its end."""
+    builds.require_gpu("the self-check")
+    rig = users_rig(builds)
+    if DISABLE_ALL in rig.settings:
+        return dict(rig.settings)
+    key = make_key(rig)
+    try:
+        record = recall(rig, key) or run_self_check(rig, key, Search(rig.windows))
+    except CouldNotRun as error:
+        raise UserError(f"the self-check could not run to its end: {error}; mend that and try again.") from error
+    return {**rig.settings, **_turn_off(rig, _announce(record))}
+
+
+def _announce(record: Record) -> Verdict:
+    notice(
+        f"Self-check: {len(record.passed)} windows passed, {len(record.not_checked)} not checked. "
+        "`ggml-flashrt doctor` lists them."
+    )
+    return record.verdict
+
+
+def _turn_off(rig: Rig, verdict: Verdict) -> dict[str, str]:
     for name, fault in verdict.failed.items():
         notice(f"Self-check: turned off {name}, because a run {fault}.")
     return dict.fromkeys(verdict.switches(rig.windows), "1")
