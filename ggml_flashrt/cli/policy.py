@@ -1,6 +1,7 @@
 """The `policy` commands."""
 
 import functools
+import os
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
@@ -114,7 +115,7 @@ def serve(
     stock: bool,
 ) -> None:
     """Serve a policy over openpi's WebSocket protocol."""
-    for option, value in (("--host", host), ("--api-key", api_key)):
+    for option, value in (("--host", host), ("--api-key", api_key), (KEY_VARIABLE, os.environ.get(KEY_VARIABLE))):
         if value == "":  # as from an unset variable; it would let everybody in
             raise UserError(f"{option} is empty; give it a value, or leave it out.")
     trial = Trial(open_policy_file(path), WARM_UPS + 1, robot, cameras, chunk)

@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 from tabulate import tabulate
 
+from ggml_flashrt.console import notice
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.host.process import ProcessFailed, call_in_environment
 from ggml_flashrt.host.rig import Rig
@@ -28,6 +29,8 @@ def compare_policy(rig: Rig, trial: Trial, schedule: Schedule, with_reference: b
     """The baseline is the reference in F32, or without it stock."""
     search_first = reference_path() if with_reference else []
     stock, flashrt = (trial.run(rig, build, schedule) for build in (rig.builds.stock, rig.builds.flashrt))
+    if with_reference:
+        notice(f"Stock ggml took {np.median(stock.milliseconds):.1f} ms. Now the reference, which loads more slowly.")
     reference = _run_reference(rig, trial, schedule, search_first) if with_reference else None
     baseline = reference.actions[..., : trial.robot.actions] if reference else stock.normalised
     return [

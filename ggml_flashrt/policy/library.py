@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import weakref
 from pathlib import Path
 from typing import Any
 
@@ -57,12 +58,13 @@ class Network:
         self._library = load_library(build)
         options = _Options(chunk, threads or min(16, len(os.sched_getaffinity(0))), cpu)
         self._handle = self._checked(self._library.frt_policy_open(os.fsencode(path), options), f"load {path}")
+        self._free = weakref.finalize(self, self._library.frt_policy_close, self._handle)
+        self._free.atexit = False  # another thread may still be using it
         self.version: int = self._library.frt_policy_version()
         self.device: str = self._library.frt_policy_device(self._handle).decode()
 
     def close(self) -> None:
-        self._library.frt_policy_close(self._handle)
-        self._handle = None
+        self._free()
 
     def infer(self, pixels: np.ndarray, tokens: np.ndarray, noise: np.ndarray) -> np.ndarray:
         actions = np.empty_like(noise)
@@ -80,7 +82,7 @@ class Network:
         return self._library.frt_policy_graphs(self._open())
 
     def _open(self) -> int:
-        if not self._handle:
+        if not self._free.alive:
             raise ValueError("the policy is closed")
         return self._handle
 

@@ -7,6 +7,7 @@ from ggml_flashrt.errors import UserError
 from ggml_flashrt.overwrites import note_input
 from ggml_flashrt.policy.extra import extra
 
+BOS = "<bos>"
 FILE_NAMES = ("tokenizer.model", "tokenizer.json")
 WHERE = "give --tokenizer the tokenizer.model or tokenizer.json of google/paligemma-3b-pt-224"
 MOST_BYTES = 128 << 20  # the real ones have 4 and 35 MB
@@ -20,8 +21,8 @@ class Tokenizer:
             self._load_json(data.decode("utf-8-sig"))
         else:
             self._load_sentencepiece(data)
-        if self.bos is None or self.bos < 0:
-            raise ValueError("it has no <bos> token")
+        if self.bos is None:
+            raise ValueError(f"it has no {BOS} token")
 
     def _load_json(self, text: str) -> None:
         library = extra("tokenizers")
@@ -32,7 +33,7 @@ class Tokenizer:
         tokenizer.no_padding()
         tokenizer.no_truncation()
         self.encode = lambda text: tokenizer.encode(text, add_special_tokens=False).ids
-        self.bos = tokenizer.token_to_id("<bos>")
+        self.bos, self.size = tokenizer.token_to_id(BOS), tokenizer.get_vocab_size(with_added_tokens=False)
 
     def _load_sentencepiece(self, data: bytes) -> None:
         processor = extra("sentencepiece").SentencePieceProcessor()
@@ -40,10 +41,11 @@ class Tokenizer:
             processor.load_from_serialized_proto(data)
         except RuntimeError as error:
             raise ValueError("it is neither SentencePiece nor JSON") from error
-        self.encode, self.bos = processor.encode, processor.bos_id()
+        self.encode, self.size = processor.encode, processor.get_piece_size()
+        self.bos = None if processor.is_unknown(bos := processor.piece_to_id(BOS)) else bos
 
 
-def read_tokenizer(given: Path | None, checkpoint: Path) -> bytes:
+def read_tokenizer(given: Path | None, checkpoint: Path, vocabulary: int) -> bytes:
     """The file `given`, the one in the folder `given`, or else the checkpoint's own."""
     folders = [given] if given else [checkpoint / "tokenizer", checkpoint]
     places = [place for folder in folders for place in (folder, *(folder / name for name in FILE_NAMES))]
@@ -54,7 +56,9 @@ def read_tokenizer(given: Path | None, checkpoint: Path) -> bytes:
     try:
         if path.stat().st_size > MOST_BYTES:
             raise ValueError(f"it has more than {MOST_BYTES >> 20} MiB")
-        Tokenizer(data := path.read_bytes())
+        size = Tokenizer(data := path.read_bytes()).size
+        if not 0.9 * vocabulary <= size <= vocabulary:  # a model may have spare rows
+            raise ValueError(f"it has {size:,} tokens, and the model {vocabulary:,}")
     except ValueError as error:
-        raise UserError(f"{path} is no tokenizer, as {error}; {WHERE}.") from error
+        raise UserError(f"{path} is not this model's tokenizer, as {error}; {WHERE}.") from error
     return data

@@ -12,6 +12,7 @@ from safetensors.numpy import load_file, save_file
 
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.policy import file as policy_file
+from ggml_flashrt.policy.checkpoint import convert
 from ggml_flashrt.policy.checkpoint.convert import convert_checkpoint
 from ggml_flashrt.policy.file import open_policy_file, read_weight
 from ggml_flashrt.policy.sizes import EMBEDDINGS, Sizes, weight_shapes
@@ -68,6 +69,7 @@ def test_shards_other_names_and_windows_text_give_the_same_file(openpi_checkpoin
 def test_a_weight_is_never_whole_in_memory(openpi_checkpoint, monkeypatch):
     large = np.ones((200_000, 64), "f")
     edit_weights(openpi_checkpoint, lambda tensors: tensors.update({HEAD: large}))
+    monkeypatch.setattr(convert, "read_tokenizer", lambda *_: b"")
     monkeypatch.setattr(policy_file, "PIECE_VALUES", 1 << 15)
     tracemalloc.start()
     converted(openpi_checkpoint)
@@ -92,7 +94,11 @@ BAD_OPENPI = {
     "line 1": lambda at: (at / "config.json").write_text("{'action_horizon': 4}"),
     "--chunk": lambda at: (at / "config.json").unlink(),
     "there is no tokenizer": lambda at: (at / "tokenizer.model").unlink(),
-    "is no tokenizer": lambda at: (at / "tokenizer.model").write_text("<html>"),
+    "500 tokens, and the model 900": lambda at: edit_weights(at, lambda it: it.update({HEAD: np.ones((900, 64), "f")})),
+    "no <bos> token": lambda at: (path := at / "tokenizer.model").write_bytes(
+        path.read_bytes().replace(b"<bos>", b"<sob>")
+    ),
+    "neither SentencePiece nor JSON": lambda at: (at / "tokenizer.model").write_text("<html>"),
 }
 
 
@@ -156,7 +162,7 @@ def test_synth_follows_its_seed_and_layers(run, tiny_policy, tmp_path):
     def digest(path):
         return hashlib.sha256(path.read_bytes()).hexdigest()
 
-    synthesize_policy("pi05-tiny", tmp_path / "same.gguf")
+    assert run("ggml-flashrt", "synth", "pi05-tiny", tmp_path / "same.gguf").returncode == 0
     synthesize_policy("pi05-tiny", tmp_path / "other.gguf", seed=1)
     synthesize_policy("pi05-tiny", tmp_path / "one.gguf", layers=1)
     assert digest(tiny_policy()) == digest(tmp_path / "same.gguf") != digest(tmp_path / "other.gguf")

@@ -104,6 +104,13 @@ def test_a_file_that_is_no_sound_policy_is_refused(host, tiny_model, tiny_policy
             Policy(tmp_path / "bad.gguf", build=host.flashrt)
 
 
+def test_a_closed_policy_refuses_to_run(host, policy, observation):
+    with Policy(policy.file.path, "libero", build=host.flashrt) as closed:
+        closed.close()
+    with pytest.raises(ValueError, match="closed"):
+        closed.infer(observation)
+
+
 def test_a_process_cannot_mix_the_two_builds(host, policy):
     with pytest.raises(RuntimeError, match="another ggml"):
         Policy(policy.file.path, build=host.stock)

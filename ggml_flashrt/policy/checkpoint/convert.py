@@ -43,8 +43,8 @@ def convert_checkpoint(
             raise unsupported(folder, f"{len(scaling)} {part} values in a model that is {sizes.action_width} wide")
     if max(processing.relative, default=0) >= len(processing.state):
         raise unsupported(folder, "relative actions in dimensions that the state lacks")
-    vocabulary = read_tokenizer(tokenizer, folder)
-    return write_policy_file(out, folder.resolve().name, sizes, processing, vocabulary, weights.read, kind)
+    data = read_tokenizer(tokenizer, folder, sizes.vocabulary)
+    return write_policy_file(out, folder.resolve().name, sizes, processing, data, weights.read, kind)
 
 
 def _is_from_lerobot(folder: Path) -> bool:
