@@ -25,6 +25,8 @@ from ggml_flashrt.gates.pins import Pins, check_pins
 from ggml_flashrt.gates.protocols import ServerFailure
 from ggml_flashrt.host.check_flags import require_check_flags
 from ggml_flashrt.models.inspect import check_model
+from ggml_flashrt.policy.gates import FAMILY as POLICY
+from ggml_flashrt.policy.gates import policy_gates
 
 BINDINGS = layout.PROJECT / "bindings"
 PINS = layout.PROJECT / "qualification" / "pins.yaml"
@@ -72,7 +74,11 @@ def qualify(
     if path and families:
         raise UserError("the model decides the family; give -m without --family.")
     model = check_sound_model(path) if path else None
-    bindings = read_bindings(folder, (model.architecture,) if model else families)
+    named = (model.architecture,) if model else families
+    if POLICY in named and (url or server_flags is not None):
+        raise UserError(f"the gates of {POLICY} use no server; leave out --url and --server-flags.")
+    languages = tuple(family for family in named if family != POLICY)
+    bindings = read_bindings(folder, languages) if languages or not named else {}
     if url and len(bindings) > 1:
         raise UserError("--url needs to know the server's model; give -m MODEL, or one --family for its preset.")
     flags = {
@@ -85,7 +91,7 @@ def qualify(
     gates = {"pins": _judge("pins", check_pins(rig, pinned))}
     for family, binding in bindings.items():
         gates[f"manifest {family}"] = _judge(f"manifest {family}", check_manifest(rig, binding))
-    if e2e and not url and not (update_golden and any(gates.values())):
+    if e2e and bindings and not url and not (update_golden and any(gates.values())):
         gates["e2e host patches"] = _judge("e2e host patches", check_patches(rig, timeout))
         if left := unreached(bool(rig.builds.devices)):
             click.echo(f"not run  the code of patch {', '.join(left)}{'' if rig.builds.devices else ', with no GPU'}")
@@ -102,6 +108,11 @@ def qualify(
             gates[f"e2e {family}"] = _judge(f"e2e {family}", _run_e2e(gate, url, update_golden))
     else:
         click.echo("not run  e2e, which needs --e2e")
+    if POLICY in named or not (named or url):
+        red = update_golden and any(gates.values())
+        wanted = {"e2e": e2e and not red, "update": update_golden and not red, "required": POLICY in named}
+        for name, findings in policy_gates(rig, folder, goldens, model, **wanted):
+            gates[name] = _judge(name, findings)
     passed = not any(gates.values())
     write_report(options.json, "qualification", rig, passed=passed, problems=gates)
     conclude(passed)

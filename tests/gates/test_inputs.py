@@ -62,6 +62,7 @@ def test_a_binding_cannot_borrow_another_familys_preset(tmp_path):
         (["--pins", "no such file"], "cannot read no such file"),
         (["--url", "8080"], "should look like http://"),
         (["--server-flags", "-a 'b"], "cannot split the server flags"),
+        (["--family", "pi05", "--server-flags", "-t 1"], "use no server"),
         (["--catalog", "--e2e"], "--catalog runs no gate"),
     ],
 )

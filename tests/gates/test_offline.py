@@ -25,7 +25,7 @@ def test_the_script_finds_every_family_green_whatever_the_shell_has_set(host, ru
     done = run(script, "--json", tmp_path / "report", GGML_FLASHRT_NO_QKV=1)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "not run  e2e" in done.stdout
-    gates = ["pins", *(f"manifest {preset.family}" for preset in ALL_PRESETS.values())]
+    gates = ["pins", *(f"manifest {preset.family}" for preset in ALL_PRESETS.values()), "pins pi05", "manifest pi05"]
     assert json.loads((tmp_path / "report").read_text())["problems"] == {gate: [] for gate in gates}
 
 
