@@ -68,7 +68,7 @@ bool Scratch::grow(size_t bytes) {
         return false;
     }
     if (replaces) {
-        check(cudaFree(blocks_.back().data), "freeing scratch"); // waits for the kernels that use it
+        release_(blocks_.back().data); // waits for the kernels that use it
         blocks_.pop_back();
     }
     blocks_.push_back({data, bytes, false});

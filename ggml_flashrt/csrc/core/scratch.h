@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <set>
 #include <vector>
 
@@ -17,7 +18,8 @@ bool is_capturing(CUstream_st * stream);
 // One for each backend context. It holds at most 256 MiB or 5% of the weights, whichever is more.
 class Scratch {
 public:
-    Scratch() = default;
+    // `release` frees device memory at a moment when no thread captures a graph.
+    explicit Scratch(std::function<void(void *)> release) : release_(std::move(release)) {}
     Scratch(const Scratch &) = delete;
     Scratch & operator=(const Scratch &) = delete;
     ~Scratch();
@@ -39,6 +41,7 @@ private:
 
     bool grow(size_t bytes);
 
+    std::function<void(void *)> release_;
     std::vector<Block> blocks_;
     std::set<const void *> weight_buffers_;
     size_t weight_bytes_ = 0;

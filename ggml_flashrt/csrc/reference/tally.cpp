@@ -22,6 +22,7 @@ static void judge(Tally & tally, const Row & got, const Row & want, Allowed allo
         const double error = std::abs(got[i] - want[i]);
         const bool finite = std::isfinite(error);
         tally.count(finite && error <= allowed(i, largest));
+        tally.unmeasured |= !finite;
         tally.worst = finite ? std::max(tally.worst, error / largest) : tally.worst;
     }
 }
@@ -38,7 +39,7 @@ void Tally::compare_to_largest(const Row & got, const Row & want, double limit) 
 
 std::string Tally::text() const {
     char error[16];
-    std::snprintf(error, sizeof error, "%.2e", worst);
+    std::snprintf(error, sizeof error, "%.2e", unmeasured ? INFINITY : worst);
     return "checked " + std::to_string(checked) + " worst " + error +
            (flips ? " flips " + std::to_string(*flips) : "") + " bad " + std::to_string(bad);
 }

@@ -11,6 +11,7 @@ namespace flashrt::reference {
 struct Tally {
     long checked = 0, bad = 0;
     double worst = 0;          // the largest finite difference, relative to the largest value wanted in its row
+    bool unmeasured = false;   // a value was not finite
     std::optional<long> flips; // only for a rounding
 
     // A value is bad when it is off by more than 1e-4 and by more than 0.2%, after its own `slack`, if any.

@@ -19,6 +19,8 @@ struct flashrt_host {
     void (*attend)(void * backend, ggml_tensor * node, bool vector);
     // Stock's launches for a FLASH_ATTN_EXT node, none of which has run. The caller destroys the graph.
     CUgraph_st * (*record_attention)(void * backend, ggml_tensor * node);
+    // Frees device memory. That waits for the device, which must not happen while another thread captures a graph.
+    void (*release)(void * data);
 };
 
 // One for each CUDA backend context. Null if the overlay is switched off or the GPU is too old for it.

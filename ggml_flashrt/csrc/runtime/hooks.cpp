@@ -17,7 +17,7 @@ struct flashrt_context {
     Device device;
     Switches switches;
     Matcher matcher{switches};
-    Scratch scratch;
+    Scratch scratch{host.release};
     Audit audit{host};
     StockSplitting stock_splitting{host};
     fp8::Products fp8_products{switches};
