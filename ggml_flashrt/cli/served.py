@@ -31,21 +31,11 @@ REQUESTS = click.IntRange(1, MOST_REQUESTS)
 @click.option("-m", "--model", "path", type=PATH, required=True, help="A GGUF.")
 @click.option("--sweep", "names", type=click.Choice(SWEEPS), multiple=True, default=SWEEPS, help="May be repeated.")
 @list_option("--lengths", default="1000,8000,32000,100000", least=1, help="lengths: prompt tokens of one client.")
-@click.option(
-    "--requests",
-    type=REQUESTS,
-    default=20,
-    help="lengths: timed requests; fewer for long prompts.",
-)
+@click.option("--requests", type=REQUESTS, default=20, help="lengths: timed requests; fewer for long prompts.")
 @click.option("--warmups", type=click.IntRange(0, MOST_REQUESTS), default=15, help="lengths: requests before those.")
 @list_option("--clients", default="1,8,32", least=1, most=256, help="clients: numbers of clients at once.")
 @click.option("--client-length", type=POSITIVE, default=1000, help="clients: prompt tokens.")
-@click.option(
-    "--rounds",
-    type=REQUESTS,
-    default=3,
-    help="clients: timed requests of each client, after one warm-up.",
-)
+@click.option("--rounds", type=REQUESTS, default=3, help="clients: timed requests of each client, after one warm-up.")
 @click.option("-n", "generated", type=click.IntRange(min=2), default=128, help="Generated tokens of each request.")
 @click.option("--window", metavar="WINDOW", help="Judge one window: FlashRT with it on, off, on.")
 @server_flags_argument

@@ -24,7 +24,8 @@ from ggml_flashrt.host.stats import fire_counts
 from ggml_flashrt.models.inspect import Model
 
 LONG = "long"  # a golden need not have it
-PROMPT_TOKENS = {"decode": 1, "batch": 24, "prefill": 160, LONG: 1}
+# Those that stock answers come first, so that they meet the same cache in both servers.
+PROMPT_TOKENS = {"decode": 1, LONG: 1, "batch": 24, "prefill": 160}
 EXACT = ["decode", LONG]  # no batch ever has two tokens, so stock's bits hold with every default window on
 STEPS = 16
 LONG_STEPS = 256 + STEPS  # the last STEPS are kept, before which the cache has grown
