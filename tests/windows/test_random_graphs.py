@@ -40,9 +40,14 @@ def values(expected, found):
 
 
 def telling_seeds(seeds):
-    """The seeds whose expected outputs could show a fault, which must be nearly all."""
-    seeds = list(seeds)
-    kept = [seed for seed in seeds if telling(values(*seed[:2])[0])]
+    """The seeds whose expected outputs vary, which must be nearly all. The others, from a zero row, must be equal."""
+    seeds, kept = list(seeds), []
+    for seed in seeds:
+        want, got = values(*seed[:2])
+        if telling(want):
+            kept.append(seed)
+        else:
+            assert np.array_equal(want, got), seed[1].name
     assert len(kept) > 0.9 * len(seeds)
     return kept
 

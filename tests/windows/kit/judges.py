@@ -36,8 +36,8 @@ class Verdict:
 
 
 def telling(rows):
-    """Whether logits could show a fault."""
-    return bool(rows.size and np.isfinite(rows).all() and np.ptp(rows))
+    """Whether logits could show a fault. A lone value can, unless it is zero."""
+    return bool(rows.any() and np.isfinite(rows).all() and (rows.size == 1 or np.ptp(rows)))
 
 
 def same_bits(expected, found):
