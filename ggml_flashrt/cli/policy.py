@@ -37,7 +37,8 @@ chunk_option = click.option("--chunk", type=click.IntRange(1, 1024), metavar="N"
 def robot_options(command: Callback) -> Callback:
     robot = click.option("--robot", type=click.Choice(list(ROBOTS)), help="By default, the checkpoint's own keys.")
     cameras = click.option("--camera", "cameras", multiple=True, metavar="KEY", help="Each image's key, in order.")
-    return robot(cameras(chunk_option(command)))
+    threads = click.option("-t", "--threads", type=click.IntRange(1, 512), metavar="N", help="Threads on the CPU.")
+    return robot(cameras(chunk_option(threads(command))))
 
 
 def trial_options(command: Callback) -> Callback:
@@ -55,10 +56,11 @@ def trial_options(command: Callback) -> Callback:
         chunk: int | None,
         observations: Path | None,
         count: int,
+        threads: int | None,
         **others: Any,
     ) -> None:
         def trial_of(file: PolicyFile) -> Trial:
-            trial = Trial(file, count, robot, cameras, chunk, observations)
+            trial = Trial(file, count, robot, cameras, chunk, observations, threads)
             lengths = [len(inputs.tokens) for inputs in trial.inputs]  # bad input is refused before any build
             click.echo(
                 f"{file.path.name}: {file.kind}, {len(lengths)} observations of {len(trial.robot.cameras)} views and "
@@ -98,7 +100,6 @@ def convert(
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True)
 @click.option("--api-key", envvar=KEY_VARIABLE, show_envvar=True, help="Clients must send this key.")
 @click.option("--max-message", type=click.IntRange(1, 1024), default=64, metavar="MIB", show_default=True)
-@click.option("-t", "--threads", type=click.IntRange(1, 512), metavar="N", help="Threads on the CPU.")
 @click.option("--stock", is_flag=True, help="Run on stock ggml.")
 @build_options
 def serve(

@@ -57,8 +57,9 @@ def format_legs(legs: list[Leg]) -> str:
 
 def _run_reference(rig: Rig, trial: Trial, schedule: Schedule, search_first: list[str]) -> ReferenceRun:
     job = partial(run_reference, search_first, trial.file.path, trial.inputs, bool(rig.builds.devices), schedule)
+    threads = {"OMP_NUM_THREADS": str(trial.threads)} if trial.threads else {}
     try:
-        done = call_in_environment(rig.environment(rig.builds.stock, {}), job)
+        done = call_in_environment(rig.environment(rig.builds.stock, threads), job)
     except ProcessFailed as failure:
         rig.show(failure.log)
         raise UserError(f"the reference failed: {failure}; try -v, or give --no-reference.") from failure

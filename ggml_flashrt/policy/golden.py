@@ -29,7 +29,7 @@ class ActionGolden:
 def check_golden(rig: Rig, file: PolicyFile, path: Path) -> Iterator[str]:
     golden = read_document(path, KIND, ActionGolden)
     require_same(path, golden.setup, describe_setup(rig, file.model, []))
-    outcome = Trial(file, 1).run(rig, rig.builds.flashrt)
+    outcome = Trial(file, 1, threads=1).run(rig, rig.builds.flashrt)
     yield from _differences(outcome.actions[0], golden.actions, path.name)
     yield from (f"{file.kind}: {window} never fired" for window in golden.fired if window not in outcome.fired)
 
@@ -38,7 +38,7 @@ def update_golden(rig: Rig, file: PolicyFile, path: Path) -> Iterator[str]:
     """FlashRT must have stock's bits, or stay close to them if a window fired. After a problem nothing is written."""
     path.parent.mkdir(parents=True, exist_ok=True)
     require_writable(path)
-    trial = Trial(file, 1)
+    trial = Trial(file, 1, threads=1)
     stock, flashrt = (trial.run(rig, build) for build in (rig.builds.stock, rig.builds.flashrt))
     unlike = list(_differences(flashrt.actions[0], stock.actions[0].tolist(), "stock"))
     # One chunk is too short for a cosine of each dimension.

@@ -41,6 +41,7 @@ class Trial:
     cameras: tuple[str, ...] = ()
     chunk: int | None = None
     recorded: Path | None = None  # a file of observations, in place of synthetic ones
+    threads: int | None = None
 
     @cached_property
     def robot(self) -> Robot:
@@ -65,7 +66,8 @@ class Trial:
         return replace(done.result, fired=fire_counts(done.log))
 
     def _run_here(self, schedule: Schedule | None, inputs: list[Inputs], build: Path) -> Outcome:
-        with Policy(self.file.path, self.robot_name, cameras=self.cameras, chunk=self.chunk, build=build) as policy:
+        options: dict[str, Any] = {"cameras": self.cameras, "chunk": self.chunk, "threads": self.threads}
+        with Policy(self.file.path, self.robot_name, build=build, **options) as policy:
             for _ in range(WARM_UPS):
                 policy.infer(*self.cases[0])
             actions = np.stack([policy.infer(*case)["actions"] for case in self.cases])

@@ -21,7 +21,7 @@ from ggml_flashrt.policy.wire import pack
 
 BINDINGS = layout.PROJECT / "bindings"
 GREEN = {"pins pi05": [], "manifest pi05": []}
-QUICK = ("--robot", "libero", "--count", 2)
+QUICK = ("--robot", "libero", "--count", 2, "-t", 1)
 
 
 def gates(host, bindings, goldens, e2e=False, update=False, required=True, **settings):
