@@ -8,9 +8,9 @@ import pytest
 
 from ggml_flashrt.cache import CACHE_VARIABLE
 from ggml_flashrt.doctor.selfcheck import attempt, blame, check, job
-from ggml_flashrt.doctor.selfcheck.attempt import CouldNotRun, Outcome
 from ggml_flashrt.doctor.selfcheck.blame import EVERYTHING, Search
 from ggml_flashrt.doctor.selfcheck.check import checked_switches, guard_switches
+from ggml_flashrt.doctor.selfcheck.outcome import CouldNotRun, Outcome
 from ggml_flashrt.doctor.selfcheck.record import latest_record
 from ggml_flashrt.host.builds import Builds
 from ggml_flashrt.host.probe import Window
@@ -144,7 +144,7 @@ class TestMemory:
             def __init__(self, rig, _folder):
                 self.attempt = lambda level, switches: failing("qkv")(level, [*switches, *rig.settings])
 
-        monkeypatch.setattr(check, "Bench", Bench)
+        monkeypatch.setattr(attempt, "Bench", Bench)
 
     def test_another_gpu_build_or_switch_is_checked_again(self, guard, builds):
         assert [CHECKING in guard()[1] for _ in range(2)] == [True, False]
@@ -188,7 +188,7 @@ class TestMemory:
 
     @pytest.mark.parametrize("part", ["make_key", "recall", "Bench", "make_record"])
     def test_no_error_in_the_check_stops_the_server(self, guard, monkeypatch, part):
-        monkeypatch.setattr(check, part, lambda *_: 1 / 0)
+        monkeypatch.setattr(attempt if part == "Bench" else check, part, lambda *_: 1 / 0)
         switches, said = guard()
         assert switches == (["GGML_FLASHRT_NO_QKV"] if part == "make_record" else [])
         assert NOT_RUN in said and latest_record() is None

@@ -3,7 +3,6 @@
 import re
 import signal
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from ggml_flashrt.checks.identity.runner import EXACT_SWITCHES
 from ggml_flashrt.checks.reference_lines import Findings
 from ggml_flashrt.checks.reference_runs import REFERENCE_ON, Run
 from ggml_flashrt.doctor.selfcheck.job import HANG_SECONDS, MARK, MODELS, SUBJECTS, model_path
+from ggml_flashrt.doctor.selfcheck.outcome import CouldNotRun, Outcome
 from ggml_flashrt.doctor.selfcheck.worker import run_subjects
 from ggml_flashrt.host.process import ProcessFailed, call_in_environment
 from ggml_flashrt.host.rig import Rig, describe_exit
@@ -22,18 +22,6 @@ LEVEL_SWITCHES = {"exact": EXACT_SWITCHES, "reordered": REFERENCE_ON}
 LEFT_UNCHECKED = re.compile(r"flashrt: no GPU memory.*")
 FROM_OUTSIDE = (signal.SIGHUP, signal.SIGINT, signal.SIGKILL, signal.SIGTERM)  # such as the kernel's, short of memory
 STARVED = re.compile(r"^.*(out of memory|failed to allocate|ALLOC_FAILED|MemoryError|No space left).*", re.MULTILINE)
-
-
-class CouldNotRun(Exception):
-    """Something other than FlashRT is in the way, so there is no verdict."""
-
-
-@dataclass(frozen=True)
-class Outcome:
-    fault: str | None = None
-    culprit: str | None = None  # where the fault itself names a window
-    checked: set[str] = field(default_factory=set)
-    unreadable: str | None = None  # why the log allows no verdict
 
 
 class Bench:

@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from ggml_flashrt.doctor.selfcheck.attempt import CouldNotRun, Outcome
+from ggml_flashrt.doctor.selfcheck.outcome import CouldNotRun, Outcome
 from ggml_flashrt.host.probe import Window
 from ggml_flashrt.host.rig import DISABLE_ALL
 

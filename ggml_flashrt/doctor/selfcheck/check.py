@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from ggml_flashrt.console import notice
-from ggml_flashrt.doctor.selfcheck.attempt import Bench, CouldNotRun
 from ggml_flashrt.doctor.selfcheck.blame import Search, Verdict
+from ggml_flashrt.doctor.selfcheck.outcome import CouldNotRun
 from ggml_flashrt.doctor.selfcheck.record import Key, Record, make_key, make_record, recall, remember
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.host.builds import Builds
@@ -27,6 +27,8 @@ def users_rig(builds: Builds) -> Rig:
 
 def run_self_check(rig: Rig, key: Key, search: Search) -> Record:
     """Check anew and remember the result, or raise CouldNotRun."""
+    from ggml_flashrt.doctor.selfcheck.attempt import Bench  # slow to import, and most starts recall a result
+
     devices = replace(rig.builds).devices  # listed anew, for what is free now
     if (free := min((device.free_bytes for device in devices), default=0)) < LEAST_FREE_BYTES:
         raise CouldNotRun(f"a GPU has only {free >> 20} MiB free, and it needs {LEAST_FREE_BYTES >> 20}")
