@@ -6,7 +6,7 @@ from ggml_flashrt.models import nvfp4
 
 _LARGEST_CODE = nvfp4.MAGNITUDES[-1]
 # Scale bytes to try, around the one that maps a group's largest value to 6. Five bytes up, it maps to about 4.
-_SEARCH_OFFSETS = range(-2, 7)
+_SEARCH_OFFSETS = np.arange(-2, 7)[:, None]
 _EXPONENT_BITS = np.uint32(0x7F80_0000)
 
 
@@ -24,26 +24,32 @@ def encode_blocks(values: np.ndarray, scale: np.float32) -> np.ndarray:
     return nvfp4.pack(scale_bytes, nvfp4.nearest_code(groups / nvfp4.SCALES[scale_bytes, None]))
 
 
+def candidate_scales(magnitudes: np.ndarray) -> np.ndarray:
+    """The scale bytes to try, one try a row, for groups that are the columns of `magnitudes`."""
+    absmax_bytes = nvfp4.nearest_scale(magnitudes.max(axis=0) / _LARGEST_CODE)
+    return (absmax_bytes + _SEARCH_OFFSETS).clip(1, len(nvfp4.SCALES) - 1)
+
+
+def nearest_values(exact: np.ndarray) -> np.ndarray:
+    """The E2M1 values nearest to the float32 `exact`."""
+    rounded = exact.clip(-_LARGEST_CODE, _LARGEST_CODE)
+    # E2M1 has one mantissa bit. Adding 3 * 2^21 times a value's binade, at least 1, makes float32 drop the others.
+    shift = (rounded.view(np.uint32) & _EXPONENT_BITS).view(np.float32)
+    np.maximum(shift, 1, out=shift)
+    shift *= 3 * 2**21
+    rounded += shift
+    rounded -= shift
+    return rounded
+
+
 def _least_error_scales(magnitudes: np.ndarray) -> np.ndarray:
-    absmax_bytes = nvfp4.nearest_scale(magnitudes.max(axis=0) / _LARGEST_CODE).astype(np.intp)
-    best_bytes = absmax_bytes
-    best_errors = np.full(len(absmax_bytes), np.inf, np.float32)
-    for offset in _SEARCH_OFFSETS:
-        candidates = (absmax_bytes + offset).clip(1, len(nvfp4.SCALES) - 1)
-        errors = _squared_errors(magnitudes, nvfp4.SCALES[candidates])
-        best_bytes = np.where(errors < best_errors, candidates, best_bytes)
-        best_errors = np.minimum(errors, best_errors)
-    return best_bytes.astype(np.uint8)
+    candidates = candidate_scales(magnitudes)
+    errors = [_squared_errors(magnitudes, scales) for scales in nvfp4.SCALES[candidates]]
+    return candidates[np.argmin(errors, axis=0), np.arange(candidates.shape[1])].astype(np.uint8)
 
 
 def _squared_errors(magnitudes: np.ndarray, scales: np.ndarray) -> np.ndarray:
     exact = magnitudes / scales
-    rounded = np.minimum(exact, _LARGEST_CODE)
-    # E2M1 has one mantissa bit. Adding 2^22 times a value's binade, at least 1, makes float32 round off the others.
-    shift = np.maximum(rounded, 1)
-    shift.view(np.uint32)[...] &= _EXPONENT_BITS
-    shift *= 2**22
-    rounded += shift
-    rounded -= shift
-    rounded -= exact
-    return np.einsum("ij,ij->j", rounded, rounded) * scales * scales
+    errors = nearest_values(exact)
+    errors -= exact
+    return np.einsum("ij,ij->j", errors, errors) * scales * scales

@@ -1,10 +1,11 @@
-"""Turn a Hugging Face model into a 16-bit GGUF with the host's converter."""
+"""Turn a Hugging Face model into GGUF with the host's converter."""
 
 import json
 import re
 import subprocess
 import sys
 import time
+from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -16,7 +17,17 @@ from ggml_flashrt.models.writer import byte_progress, require_room
 
 _EXTRA_MODULES = ("huggingface_hub", "sentencepiece", "torch", "transformers")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_HUB_FILES = ["*.json", "*.jinja", "*.model", "*.safetensors", "*.txt", "README.md"]  # no code and no pickles
+_HUB_FILES = ["*.json", "*.jinja", "*.model", "*.safetensors", "*.tiktoken", "*.txt", "README.md"]  # no code or pickles
+_TOWER = re.compile(r"(vision|visual|audio|sound|whisper)_(config|encoder)")
+_SHARD = re.compile(r"model-\d+-of-(?!0*1\.)\d+\.safetensors")
+_COMPLAINT = re.compile(r"^(?:[\w.]*(?:Error|Exception)\b|ERROR:).*", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    nvfp4: bool  # it is quantized already
+    has_tower: bool  # for images or sound
 
 
 def is_hub_name(source: Path) -> bool:
@@ -26,33 +37,59 @@ def is_hub_name(source: Path) -> bool:
 
 
 def model_folder(source: Path) -> Path:
-    """The folder of an unquantized model, downloaded first if `source` is a name."""
+    """The folder of a model, downloaded first if `source` is a name."""
+    return open_checkpoint(source).folder
+
+
+def open_checkpoint(source: Path) -> Checkpoint:
+    """A 16-bit or NVFP4 model, downloaded first if `source` is a name."""
     folder = source if source.is_dir() else _download(source.as_posix())
-    try:
-        config = json.loads((folder / "config.json").read_bytes())
-    except FileNotFoundError:
-        raise UserError(f"{source} has no config.json; give a Hugging Face model or a GGUF file.") from None
-    except (OSError, ValueError) as error:
-        raise UserError(f"cannot read config.json of {source} ({error}); download the model again.") from error
-    if (isinstance(config, dict) and config.get("quantization_config")) or (folder / "hf_quant_config.json").exists():
-        raise UserError(
-            f"{source} is already quantized; give its 16-bit original, "
-            "or repack an NVFP4 checkpoint with llama.cpp's convert_hf_to_gguf.py."
-        )
+    if not (folder / "config.json").exists():
+        raise UserError(f"{source} has no config.json; give a Hugging Face model or a GGUF file.")
+    config = _read_json(folder / "config.json", source)
+    quantization = [config.get("quantization_config")]
+    if (folder / "hf_quant_config.json").exists():
+        quantization.append([_read_json(folder / "hf_quant_config.json", source)])
+    nvfp4 = "nvfp4" in json.dumps(quantization).lower()
+    if any(quantization) and not nvfp4:
+        raise UserError(f"{source} is already quantized, and not to NVFP4; give its 16-bit original.")
     if not _weight_bytes(folder):
-        raise UserError(f"{source} has no weights in safetensors or PyTorch files; download the whole model.")
-    return folder
+        if source.is_dir():
+            raise UserError(f"{source} has no weights in safetensors or PyTorch files; download the whole model.")
+        raise UserError(
+            f"{source} has no safetensors files at its top, and no other weights are fetched; "
+            f"if you trust it, run `hf download {source} --local-dir DIR` and give the model's folder."
+        )
+    _require_whole_shards(folder)
+    return Checkpoint(folder, nvfp4, any(value and _TOWER.fullmatch(key) for key, value in config.items()))
 
 
-def convert(folder: Path, origin: Path, scratch: Path) -> Path:
-    """Write the model in `folder` as a GGUF file in `scratch`. Messages name the model as `origin`."""
+def _read_json(path: Path, source: Path) -> dict[str, object]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, TypeError, ValueError) as error:
+        raise UserError(f"cannot read {path.name} of {source} ({error}); download the model again.") from error
+
+
+def _require_whole_shards(folder: Path) -> None:
+    """The converter checks the shards against their index, but takes whatever is there if that is missing."""
+    if any(folder.glob("*.safetensors.index.json")):
+        return
+    if shard := next((file for file in sorted(folder.iterdir()) if _SHARD.fullmatch(file.name)), None):
+        raise UserError(f"{shard} is a shard, but model.safetensors.index.json is missing; download that too.")
+
+
+def convert(folder: Path, origin: Path, scratch: Path, projector: bool = False) -> Path:
+    """Write the model in `folder`, or its projector, as a GGUF file in `scratch`. Messages name it as `origin`."""
     _require_extra()
     converter = sdist_dir() / "vendor/llama.cpp/convert_hf_to_gguf.py"
-    out, log, size = scratch / "converted.gguf", scratch / "converter.log", _weight_bytes(folder)
+    out, log = scratch / ("mmproj.gguf" if projector else "converted.gguf"), scratch / "converter.log"
+    size = 0 if projector else _weight_bytes(folder)
     require_room(scratch, size)
-    notice(f"Converting {origin} to GGUF")
+    notice(f"Converting {'the projector of ' * projector}{origin} to GGUF")
     # A relative name, because the converter reads braces in its output path as a template.
     options = ["--outtype=auto", f"--outfile={out.name}", f"--model-name={origin.resolve().name}"]
+    options += ["--mmproj"] * projector
     with log.open("wb") as output, byte_progress("Converting", size) as bar:
         command: list[str | Path] = [sys.executable, converter, folder.resolve(), *options]
         process = subprocess.Popen(command, cwd=scratch, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
@@ -64,7 +101,8 @@ def convert(folder: Path, origin: Path, scratch: Path) -> Path:
             process.kill()
             process.wait()
     if process.returncode:
-        lines = log.read_text(errors="replace").strip().splitlines()
+        text = log.read_text(errors="replace")
+        lines = _COMPLAINT.findall(text) or text.strip().splitlines()
         cause = lines[-1] if lines and process.returncode > 0 else f"exit status {process.returncode}"
         raise UserError(
             f"llama.cpp's converter failed on {origin} ({cause.strip()}); "
@@ -94,7 +132,10 @@ def _download(name: str) -> Path:
 
     notice(f"Fetching {name} from Hugging Face")
     try:
-        return Path(snapshot_download(name, allow_patterns=_HUB_FILES, ignore_patterns="*/*"))
+        folder = Path(snapshot_download(name, allow_patterns=_HUB_FILES, ignore_patterns="*/*"))
+        if (folder / "modules.json").exists():  # an embedding model, whose pooling is described in a subfolder
+            snapshot_download(name, revision=folder.name, allow_patterns="*/config.json")
+        return folder
     except (OSError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0].rstrip(".")
         raise UserError(

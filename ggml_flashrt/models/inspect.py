@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 from gguf import Keys
 
 from ggml_flashrt.errors import UserError
@@ -20,6 +21,10 @@ _FETCH_AGAIN = "download or write it again"
 class StoredTensor(Tensor):
     file: Path
     offset: int  # from the start of the file
+
+    def read(self, dtype: type = np.uint8) -> np.ndarray:
+        """The data, as a flat array."""
+        return np.fromfile(self.file, np.uint8, self.nbytes, offset=self.offset).view(dtype)
 
 
 @dataclass(frozen=True)
@@ -50,10 +55,10 @@ class Model:
 def check_model(path: Path) -> Model:
     """Read the headers of a GGUF file and of its other shards. Raise UserError unless the model is all there."""
     try:
-        metadata, tensors = _read_file(path)
+        metadata, tensors = read_file(path)
         files = _shard_files(path, metadata)
         for index, shard in enumerate(files[1:], 1):
-            keys, more = _read_file(shard)
+            keys, more = read_file(shard)
             _require_place(shard, keys, index, metadata)
             tensors += more
         _require_each_tensor_once(path, metadata, tensors)
@@ -108,7 +113,8 @@ def _require_each_tensor_once(path: Path, metadata: Metadata, tensors: list[Stor
         raise UserError(f"the shards of {path} hold {len(tensors)} tensors, not {declared}; download them all again.")
 
 
-def _read_file(path: Path) -> tuple[Metadata, list[StoredTensor]]:
+def read_file(path: Path) -> tuple[Metadata, list[StoredTensor]]:
+    """The header of one GGUF file, which need not be a model."""
     try:
         _require_gguf(path)
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:

@@ -1,5 +1,6 @@
 """The name, type and shape of a GGUF tensor."""
 
+import re
 from dataclasses import dataclass
 from math import prod
 
@@ -25,6 +26,15 @@ class Tensor:
     def nbytes(self) -> int:
         block_values, block_bytes = BLOCK_SIZES[self.type]
         return prod(self.shape) // block_values * block_bytes
+
+    @property
+    def row_bytes(self) -> int:
+        return Tensor(self.name, self.type, self.shape[:1]).nbytes
+
+    @property
+    def layer(self) -> int | None:
+        match = re.match(r"blk\.(\d+)\.", self.name)
+        return int(match[1]) if match else None
 
     @property
     def matrices(self) -> int:

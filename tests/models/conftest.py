@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import gguf
@@ -14,7 +15,8 @@ def float_gguf(tmp_path):
         writer = gguf.GGUFWriter(path, architecture, **options)
         add_keys(writer)
         for name, values in tensors.items():
-            raw_type = gguf.GGMLQuantizationType[kind if values.ndim > 1 else "F32"]
+            is_matrix = values.ndim > 1 and name.endswith(".weight") and not re.search("conv1d|ssm_norm", name)
+            raw_type = gguf.GGMLQuantizationType[kind if is_matrix else "F32"]
             writer.add_tensor(name, gguf.quantize(values.astype(np.float32), raw_type), raw_dtype=raw_type)
         first_file = writer.format_shard_names(path)[0]
         writer.write_header_to_file()

@@ -48,22 +48,16 @@ def test_weights_times_scales_are_near_the_source(float_gguf, read_values, out, 
 
 
 def test_what_it_cannot_take_is_copied_and_listed(float_gguf, read_values, out, matrix):
-    def add_keys(writer):
-        writer.add_block_count(2)
-        writer.add_nextn_predict_layers(1)
-
     kept = {
         "blk.0.attn_norm.weight": (matrix[0], "not a weight matrix"),
         "blk.0.attn_k.weight": (matrix[:, :96], "rows of 96"),
         "blk.0.ffn_gate_inp.weight": (matrix, "a router"),
         "blk.0.attn_kv_b.weight": (matrix, "loads no .scale"),
-        "blk.0.attn_v.weight": (matrix, "has a .scale already"),
-        "blk.0.attn_v.scale": (np.ones(1), "not a weight matrix"),
-        "blk.1.attn_q.weight": (matrix, "prediction layer"),
+        "blk.0.attn_v.weight": (matrix, "has a .scale of another form"),
+        "blk.0.attn_v.scale": (np.ones(5), "not a weight matrix"),
+        "blk.1.ssm_alpha.weight": (matrix, "recurrent state"),
     }
-    source = float_gguf(
-        {QUERY: matrix} | {name: values for name, (values, _) in kept.items()}, "llama", "F16", add_keys
-    )
+    source = float_gguf({QUERY: matrix} | {name: values for name, (values, _) in kept.items()}, "llama", "F16")
     result = CliRunner().invoke(quantize, [str(source), str(out)])
     assert result.exit_code == 0
     for name, (_, reason) in kept.items():
@@ -130,8 +124,26 @@ def test_non_finite_weights_leave_the_old_output_alone(float_gguf, out, tmp_path
 
 
 def test_quantized_input_is_refused(float_gguf, out, matrix):
-    with pytest.raises(UserError, match=f"already quantized .{QUERY} is Q8_0"):
-        quantize_model(float_gguf({QUERY: matrix}, kind="Q8_0"), out)
+    with pytest.raises(UserError, match=f"already quantized .{QUERY} is Q5_0"):
+        quantize_model(float_gguf({QUERY: matrix}, kind="Q5_0"), out)
+
+
+def test_q8_0_input_is_taken_with_a_warning(float_gguf, read_values, out, matrix):
+    source = float_gguf({"token_embd.weight": matrix, QUERY: matrix}, kind="Q8_0")
+    result = CliRunner().invoke(quantize, [str(source), str(out)])
+    assert "rounded twice" in result.stderr
+    values = read_values(out)
+    np.testing.assert_array_equal(values["token_embd.weight"], read_values(source)["token_embd.weight"])
+    assert 0.05 < (values[QUERY] * values["blk.0.attn_q.scale"] - matrix).std() < 0.09
+
+
+def test_a_scale_of_the_source_goes_into_the_new_one(float_gguf, read_values, out, matrix):
+    factors = np.array([3, -0.25])
+    quantize_model(float_gguf({"blk.0.ffn_up_exps.scale": factors, EXPERTS: np.stack([matrix, matrix])}), out)
+    values = read_values(out)
+    assert types(out) == {EXPERTS: "NVFP4", "blk.0.ffn_up_exps.scale": "F32"}
+    for expert, scale, factor in zip(values[EXPERTS], values["blk.0.ffn_up_exps.scale"], factors, strict=True):
+        assert (expert * scale / factor - matrix).std() < 0.09
 
 
 def test_no_name_of_the_input_can_be_the_output(float_gguf, out, matrix):

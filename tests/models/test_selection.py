@@ -32,7 +32,9 @@ def graph_source():
 
 @pytest.mark.parametrize("architecture", sorted(SCALED_ARCHITECTURES))
 def test_listed_graphs_never_multiply_past_the_scale(graph_source, architecture):
-    assert "ggml_mul_mat" not in graph_source(architecture)
+    # `quantize` gives these weights no scale.
+    unscaled = r"ggml_mul_mat *\(ctx0, [\w.\[\]]+\.(per_layer_model_proj|ffn_latent_(up|down)),"
+    assert "ggml_mul_mat" not in re.sub(unscaled, "", graph_source(architecture))
 
 
 def test_the_search_finds_a_graph_that_does(graph_source):
