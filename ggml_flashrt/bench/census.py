@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from functools import partial
 from itertools import groupby
 from operator import attrgetter
@@ -12,6 +13,9 @@ from tabulate import tabulate
 
 from ggml_flashrt.bench.cupti import Launch, Tracer
 from ggml_flashrt.host.binding import Model, load_binding, load_model
+from ggml_flashrt.host.builds import Builds
+from ggml_flashrt.host.graph import H100
+from ggml_flashrt.host.matching import match_batches, target_gpu
 from ggml_flashrt.host.process import call_in_process
 from ggml_flashrt.host.rig import Rig
 
@@ -41,21 +45,30 @@ class Census:
     work: Work
     stock: list[Kernel]
     flashrt: list[Kernel]
+    taken: tuple[str, ...] = ("NVFP4",)  # the types of weight of which the matchers take every product
+    partly_taken: tuple[str, ...] = ()
 
     @property
     def problems(self) -> list[str]:
-        """A stock kernel that is compiled for NVFP4 runs a product that a window should have taken."""
-        replaced = {kernel.name for kernel in self.stock if kernel.name.endswith("<NVFP4>")}
-        left = [kernel for kernel in self.flashrt if kernel.name.endswith("<NVFP4>")]
-        if not replaced or not self.flashrt:
-            return ["stock launched no NVFP4 kernel, or FlashRT none at all, so nothing was shown"]
-        return [f"stock's {kernel.name} is still launched, {kernel.launches:g} times a step" for kernel in left]
+        """Stock's product kernels carry their weights' type in their names, but for those of floats."""
+        types = [kind for kind in self.taken + self.partly_taken if _products(self.stock, kind)]
+        if not types or not self.flashrt:
+            return ["stock launched no kernel that windows replace, or FlashRT none at all, so nothing was shown"]
+        problems = []
+        for kind in types:
+            theirs, left = _products(self.stock, kind), _products(self.flashrt, kind)
+            if kind in self.taken or sum(left.values()) >= sum(theirs.values()):
+                problems += [
+                    f"stock's {name} is still launched, {count:g} times a step" for name, count in left.items()
+                ]
+        return problems
 
 
 def take_census(rig: Rig, model: Path, works: Sequence[Work], cupti: str) -> list[Census]:
     trace = partial(_trace_works, model, works, cupti)
-    sides = (call_in_process(rig, build, trace, ONE_BY_ONE).result for build in (rig.builds.stock, rig.builds.flashrt))
-    return [Census(*fields) for fields in zip(works, *sides, strict=True)]
+    sides = [call_in_process(rig, build, trace, ONE_BY_ONE).result for build in (rig.builds.stock, rig.builds.flashrt)]
+    types = call_in_process(rig, rig.builds.flashrt, partial(_taken_types, model, works), {}).result
+    return [Census(work, stock, ours, *taken) for work, stock, ours, taken in zip(works, *sides, types, strict=True)]
 
 
 def format_census(census: Census) -> str:
@@ -65,6 +78,21 @@ def format_census(census: Census) -> str:
         rows = [(each.name, each.launches, each.seconds * 1e6) for each in (*kernels, total)]
         sections.append(tabulate(rows, (side, "launches", "µs"), "pipe", floatfmt=("", "g", ",.1f")))
     return "\n\n".join([*sections, *census.problems])
+
+
+def _products(kernels: Sequence[Kernel], kind: str) -> dict[str, float]:
+    return {kernel.name: kernel.launches for kernel in kernels if fnmatchcase(kernel.name, f"mul_mat*<{kind}>")}
+
+
+def _taken_types(path: Path, works: Sequence[Work], build: Path) -> list[tuple[tuple[str, ...], tuple[str, ...]]]:
+    """For each work, the types of weight that the matchers take wholly, and those that they take in part."""
+    batches = [(work.sequences * min(work.tokens, FILL_BATCH), work.sequences) for work in works]
+    types = []
+    for matching in match_batches(Builds(build.parent), path, target_gpu() or H100, batches):
+        taken = {matching.nodes[index].weight_type.upper() for match in matching.matches for index in match.span} - {""}
+        left = {node.weight_type.upper() for node in matching.left_to_stock()}
+        types.append((tuple(sorted(taken - left)), tuple(sorted(taken & left))))
+    return types
 
 
 def _trace_works(path: Path, works: Sequence[Work], cupti: str, build: Path) -> list[list[Kernel]]:

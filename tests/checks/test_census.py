@@ -63,6 +63,13 @@ def test_a_kernel_left_over_or_an_empty_trace_fails(census, stock, flashrt, prob
     assert (done.returncode, problem in done.stdout) == (1, True), done.stdout + done.stderr
 
 
+@pytest.mark.parametrize(("left", "status"), [(1, 0), (2, 1)])
+def test_products_that_the_matchers_leave_to_stock_may_stay(census, left, status):
+    """With `matvec` off, stock keeps the last layer's output projection."""
+    flags = ("--sequences", 1, "--set", "GGML_FLASHRT_NO_MATVEC=1")
+    assert census([STOCK_NVFP4] * 2, [WINDOW, *[STOCK_NVFP4] * left], *flags).returncode == status
+
+
 def test_a_missing_library_is_named(census):
     done = census([], [], "--cupti", "no-such-library.so")
     assert done.returncode == 2
