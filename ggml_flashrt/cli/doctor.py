@@ -88,7 +88,7 @@ def _show_model(request: BuildRequest, model: Model, card: Card, cache: KvCache)
         notice("These CUDA builds find no GPU.")
     notice(f"Reading {path}")
     matchings = match_model(builds, path, card.gpu, cache)
-    one_token, *_ = matchings.values()
+    one_token, _, prefill = matchings.values()
     (with_f16,) = [one_token] if cache == F16_CACHE else match_batches(builds, path, card.gpu, [ONE_TOKEN])
     click.echo(f"\nWindows on {where},")
     click.echo(f"with every layer on the GPU, flash attention and a cache of {cache} for each sequence.")
@@ -97,7 +97,7 @@ def _show_model(request: BuildRequest, model: Model, card: Card, cache: KvCache)
         _show(describe_matching(matching))
     click.echo("\nA window may also decline for where a GPU's buffers lie; run with GGML_FLASHRT_DEBUG=1 to see that.")
     click.echo(f"\nWill it gain on {card.name}?")
-    _show(Forecast(model, card, cache, one_token, with_f16, read_measured()).lines())
+    _show(Forecast(model, card, cache, one_token, with_f16, prefill, read_measured()).lines())
 
 
 def _show(rows: Iterable[tuple[str, str]]) -> None:

@@ -33,10 +33,12 @@ class Forecast:
     cache: KvCache
     matching: Matching  # of one token
     with_f16: Matching  # the same with an F16 cache
+    prefill: Matching
     measured: Sequence[Gain]
 
     def lines(self) -> Iterator[tuple[str, str]]:
-        yield "share", f"windows take {weight_share(self.matching):.0%} of the weight bytes that a token reads"
+        share, prefill = weight_share(self.matching), weight_share(self.prefill)
+        yield "share", f"windows take {share:.0%} of the weight bytes that a token reads, and {prefill:.0%} in prefill"
         if self.card.bandwidth:
             limits = f"{self._floor(0):,.0f} tok/s at depth 0, and {self._floor(DEEP):,.0f} at {DEEP:,}"
             yield "floor", f"memory of {self.card.bandwidth / 1e12:.2f} TB/s allows at most {limits}"

@@ -107,7 +107,7 @@ def test_it_answers_for_a_named_gpu_and_the_users_cache(doctor, tiny_model):
     done = doctor("-m", tiny_model("llama"), "--gpu", "5090", "-ctk", "q5_1", "-ctv", "q5_1")
     assert "needs Hopper" in batches(done)[2]
     answer = done.stdout.partition("Will it gain on RTX 5090?")[2]
-    assert all(text in answer for text in ("windows take", "1.79 TB/s", "a cache of q5_1 loses", "estimate"))
+    assert all(text in answer for text in ("and 0% in prefill", "1.79 TB/s", "a cache of q5_1 loses", "estimate"))
 
 
 def test_an_old_gpu_and_a_question_without_a_model_build_nothing(run, empty_cache, tiny_model):

@@ -36,7 +36,7 @@ def forecast(tiny_model):
     def lines(one_token, measured, floor=1000, memory=0, with_f16=None, cache=F16_CACHE):
         card = Card("card", H100, floor / floor_speed(model, POINT, 1), memory)
         return "\n".join(
-            map(" ".join, Forecast(model, card, cache, one_token, with_f16 or one_token, measured).lines())
+            map(" ".join, Forecast(model, card, cache, one_token, with_f16 or one_token, one_token, measured).lines())
         )
 
     return lines
