@@ -6,7 +6,7 @@ from pathlib import Path
 from ggml_flashrt.cache import digest
 from ggml_flashrt.host.finished import cpu_instructions
 from ggml_flashrt.host.request import BuildRequest
-from ggml_flashrt.host.toolkit import library_folder
+from ggml_flashrt.host.toolkit import library_folder, nvcc_program
 
 FIXED_OPTIONS = {
     "LLAMA_BUILD_NUMBER": "0",
@@ -34,7 +34,7 @@ def host_options(
             "GGML_CUDA": "ON",
             "CMAKE_CUDA_ARCHITECTURES": ";".join(f"{arch}-real" for arch in archs),
             "CUDAToolkit_ROOT": str(toolkit),
-            "CMAKE_CUDA_COMPILER": str(toolkit / "bin/nvcc"),
+            "CMAKE_CUDA_COMPILER": str(nvcc_program(toolkit)),
             "CMAKE_INSTALL_RPATH": f"$ORIGIN;{library_folder(toolkit)}",
         }
         if request.for_elsewhere:

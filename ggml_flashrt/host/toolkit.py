@@ -32,6 +32,12 @@ def library_folder(root: Path) -> Path:
     return root / ("lib64" if (root / "lib64").is_dir() else "lib")
 
 
+def nvcc_program(root: Path) -> Path:
+    """nvcc looks for its settings beside the name that started it, and conda has only a link here."""
+    nvcc = root / "bin/nvcc"
+    return nvcc.resolve() if nvcc.is_symlink() else nvcc
+
+
 def is_complete(root: Path) -> bool:
     """An nvcc on the PATH often comes without cuBLAS."""
     libraries = (library_folder(root) / name for name in (*LIBRARIES, "stubs/libcuda.so"))

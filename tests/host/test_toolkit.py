@@ -36,6 +36,20 @@ def test_completed_wheels_are_a_toolkit(wheels, monkeypatch):
     assert toolkit.toolkit_version(wheels) == "12.8"
 
 
+def test_a_conda_environment_is_a_toolkit(wheels, tmp_path, monkeypatch):
+    toolkit.complete_wheels(wheels)
+    (wheels / "lib64").unlink()
+    environment = tmp_path / "env"
+    (environment / "targets").mkdir(parents=True)
+    root = wheels.rename(environment / "targets/x86_64-linux")
+    (root / "bin").rename(environment / "bin")
+    (root / "bin").mkdir()
+    (root / "bin/nvcc").symlink_to("../../../bin/nvcc")
+    monkeypatch.setenv("CUDA_HOME", str(environment))
+    assert toolkit.find_toolkit() == root
+    assert (toolkit.nvcc_program(root), toolkit.library_folder(root)) == (environment / "bin/nvcc", root / "lib")
+
+
 def test_a_toolkit_without_cublas_is_incomplete(wheels):
     toolkit.complete_wheels(wheels)
     (wheels / "include/cublas_v2.h").unlink()
