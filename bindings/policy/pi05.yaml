@@ -6,7 +6,7 @@ preset: pi05-tiny
 pins:
   interface: 1
   file_format: 1
-  graphs: {BF16: 366196ff2d56c214, NVFP4: 3974aee01b6cf5ed}
+  graphs: {BF16: 54f0690cc74d941e, NVFP4: 506e9d20e9ac1889}
 
 segments:
   prefix norms, and the products that read them: [p_qkv]

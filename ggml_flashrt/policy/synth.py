@@ -20,9 +20,9 @@ from ggml_flashrt.policy.sizes import Shapes, Sizes, Tower, weight_shapes
 
 POLICY_PRESETS = {
     "pi05": Sizes(),
-    # The true head sizes, so that a GPU takes the same kernels.
+    # The true head sizes, and rows that are whole blocks where the true ones are, so that a GPU takes the same kernels.
     "pi05-tiny": Sizes(
-        Tower(2, 144, 208, 2), Tower(2, 256, 512, 2), Tower(2, 128, 256, 2), side=112, vocabulary=512, chunk=10
+        Tower(2, 576, 208, 8), Tower(2, 256, 512, 2), Tower(2, 128, 256, 2), side=112, vocabulary=512, chunk=10
     ),
 }
 CAMERAS = [f"observation.images.{name}_0_rgb" for name in ("base", "left_wrist", "right_wrist")]
