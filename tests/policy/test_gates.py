@@ -42,7 +42,7 @@ def recorded(host, tmp_path_factory):
     [
         ("interface: 1", "interface: 2", "pins", "interface: pinned as 2, but found 1"),
         ("{BF16: ", "{BF16: a", "pins", "graphs: pinned as"),
-        ('      "* vision.projector": 2\n', "", "manifest", "unmapped nodes: 2"),
+        (", REPEAT *.mask: 2", "", "manifest", "unmapped nodes: 2"),
         ("[p_oproj]", "[p_oproj, lmhead]", "manifest", "lmhead never fires"),
     ],
 )
