@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from ggml_flashrt.errors import UserError
-from ggml_flashrt.host.builds import Builds, Targets
+from ggml_flashrt.host.builds import SERVER, Builds, Targets
 
 LIBRARY = "libflashrt-policy.so"
 TARGETS = Targets(stock=(), flashrt=("flashrt-policy",))
-WITH_STOCK = TARGETS | Targets(stock=("ggml",), flashrt=())
+WITH_STOCK = TARGETS | Targets(stock=SERVER.stock, flashrt=())
 _POINTER, _INT = ctypes.c_void_p, ctypes.c_int32
 _FLOATS, _INTS = (np.ctypeslib.ndpointer(kind, flags="C") for kind in (np.float32, np.int32))
 
