@@ -19,7 +19,8 @@ _EXTRA_MODULES = ("huggingface_hub", "sentencepiece", "torch", "transformers")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _HUB_FILES = ["*.json", "*.jinja", "*.model", "*.safetensors", "*.tiktoken", "*.txt", "README.md"]  # no code or pickles
 _TOWER = re.compile(r"(vision|visual|audio|sound|whisper)_(config|encoder)")
-_SHARD = re.compile(r"model-\d+-of-(?!0*1\.)\d+\.safetensors")
+_SHARD = re.compile(r"model-\d+-of-(\d+)\.safetensors")
+_MAX_HEADER_BYTES = 100_000_000  # the limit of the safetensors format
 _COMPLAINT = re.compile(r"^(?:[\w.]*(?:Error|Exception)\b|ERROR:).*", re.MULTILINE)
 
 
@@ -75,8 +76,16 @@ def _require_whole_shards(folder: Path) -> None:
     """The converter checks the shards against their index, but takes whatever is there if that is missing."""
     if any(folder.glob("*.safetensors.index.json")):
         return
-    if shard := next((file for file in sorted(folder.iterdir()) if _SHARD.fullmatch(file.name)), None):
-        raise UserError(f"{shard} is a shard, but model.safetensors.index.json is missing; download that too.")
+    headers: dict[bytes, Path] = {}
+    shards = [match for file in sorted(folder.iterdir()) if file.is_file() and (match := _SHARD.fullmatch(file.name))]
+    for match in shards:
+        if int(match[1]) != len(shards):
+            raise UserError(f"{folder} has {len(shards)} of {int(match[1])} shards; download the whole model.")
+        shard = folder / match[0]
+        with shard.open("rb") as file:
+            header = file.read(min(int.from_bytes(file.read(8), "little"), _MAX_HEADER_BYTES))
+        if header and headers.setdefault(header, shard) != shard:
+            raise UserError(f"{shard} holds the same tensors as {headers[header].name}; download it again.")
 
 
 def convert(folder: Path, origin: Path, scratch: Path, projector: bool = False) -> Path:

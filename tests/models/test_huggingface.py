@@ -49,7 +49,7 @@ def test_only_owner_and_model_go_to_the_hub(source, expected):
         ("hf_quant_config.json", "{}", "already quantized"),
         ("config.json", "[1]", "cannot read config.json"),
         ("model.safetensors", None, "has no weights"),
-        ("model-00002-of-00003.safetensors", "weights", "index.json is missing"),
+        ("model-00002-of-00003.safetensors", "weights", "has 1 of 3 shards"),
     ],
 )
 def test_bad_folders(folder, file, content, cause):
@@ -138,6 +138,8 @@ def test_a_copy_of_one_shard_is_not_taken_for_another(folder, saved_model):
     shards = sorted(folder.glob("*.safetensors"))
     shards[2].write_bytes(shards[1].read_bytes())
     assert shards[2].name in refusal(folder)
+    (folder / "model.safetensors.index.json").unlink()
+    assert f"{shards[2].name} holds the same tensors as {shards[1].name}" in refusal(folder)
 
 
 @pytest.fixture
