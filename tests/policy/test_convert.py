@@ -130,6 +130,7 @@ LEROBOT_OPTIONS = {
     "rtc_config": ("config.json", lambda it: it.update(rtc_config={"enabled": True})),
     "n_obs_steps": ("config.json", lambda it: it.update(n_obs_steps=2)),
     "image_resolution": ("config.json", lambda it: it.update(image_resolution=[224, 448])),
+    "hand of the type 'visual'": ("config.json", lambda it: it["input_features"].update(hand={"type": "visual"})),
     "policy type pi0": ("config.json", lambda it: it.update(type="pi0")),
     "the step crop": (PREPROCESSOR, lambda it: it["steps"].append({"registry_name": "crop", "config": {}})),
     "VISUAL = MEAN_STD": (PREPROCESSOR, lambda it: it["steps"][3]["config"]["norm_map"].update(VISUAL="MEAN_STD")),

@@ -28,6 +28,7 @@ _KNOWN_STEPS = (
     "tokenizer_processor",
     "unnormalizer_processor",
 )
+_FEATURE_TYPES = ("VISUAL", "STATE", "ENV", "LANGUAGE", "ACTION", "REWARD")
 _RANGES = {"QUANTILES": ("q01", "q99"), "QUANTILE10": ("q10", "q90"), "MIN_MAX": ("min", "max")}
 
 
@@ -70,10 +71,13 @@ def _refuse_other_models(path: Path, config: dict[str, Any]) -> None:
     for key, value in config.items():
         if key.startswith("use_") and value and key not in _KNOWN_SWITCHES:
             raise unsupported(path, key)
+    for key, feature in config["input_features"].items():
+        if feature["type"] not in _FEATURE_TYPES:
+            raise unsupported(path, f"{key} of the type {feature['type']!r}")
     if config.get("rtc_config") and config["rtc_config"].get("enabled", True):
         raise unsupported(path, "rtc_config")
     if config.get("n_obs_steps", 1) != 1:
-        raise unsupported(path, f"n_obs_steps = {config['n_obs_steps']}")
+        raise unsupported(path, f"n_obs_steps = {config['n_obs_steps']!r}")
     if len(set(config.get("image_resolution", ()))) > 1:
         raise unsupported(path, f"image_resolution = {config['image_resolution']}")
 
