@@ -29,6 +29,13 @@ if(FLASHRT_CPU AND TARGET ggml-cpu)
     target_compile_definitions(ggml-cpu PRIVATE "FLASHRT_CPU=${FLASHRT_CPU}")
 endif()
 
+# Without optimization, most of libllama's time goes to reading the same headers.
+if(FLASHRT_PRECOMPILE)
+    foreach(header IN ITEMS llama-model.h llama-graph.h llama-kv-cache.h llama-context.h)
+        target_precompile_headers(llama PRIVATE "${FLASHRT_HOST_DIR}/src/${header}")
+    endforeach()
+endif()
+
 # These programs print through a thread that they do not wait for, so a busy machine would lose their last lines.
 file(CONFIGURE OUTPUT drain_log.cpp CONTENT [[
 #include "log.h"
