@@ -190,8 +190,8 @@ def test_the_hash_is_that_of_what_was_built(toy, monkeypatch):
 def test_an_edit_during_the_build_is_built_too(toy, monkeypatch):
     build = CMakeTree.build
 
-    def build_then_edit(tree, *arguments):
-        build(tree, *arguments)
+    def build_then_edit(tree, *arguments, **options):
+        build(tree, *arguments, **options)
         write_patch("02.patch", "patched", "twice")
 
     monkeypatch.setattr(CMakeTree, "build", build_then_edit)
