@@ -60,9 +60,12 @@ def test_llama_cpps_own_project_takes_the_overlay_with_one_option(cmake, tmp_pat
     commands = json.loads((checkout / "build/compile_commands.json").read_text())
     by_name = {Path(entry["file"]).name: entry["command"] for entry in commands}
     assert "-DGGML_CUDA_FLASHRT" in by_name["ggml-cuda.cu"]
-    assert all(flag in by_name["sm90_matmul.cu"] for flag in ("sm_90a", "-fmad=false", "FLASHRT_SM90A=1"))
     assert "compute_75" in by_name["ggml-cuda.cu"]
-    assert "compute_75" not in by_name["sm90_matmul.cu"]
+    kernels = [entry["command"] for entry in commands if re.search(r"ggml-flashrt\.dir/\S+\.cu\.o", entry["command"])]
+    assert len(kernels) >= len(list(layout.CSRC.rglob("*.cu"))) > 0
+    for command in kernels:
+        assert all(flag in command for flag in ("sm_90a", "-fmad=false", "FLASHRT_SM90A=1"))
+        assert "compute_75" not in command
     links = (checkout / "build/build.ninja").read_text()
     assert re.search(r"^build bin/libggml-cuda\.so.*bin/libggml-flashrt\.so", links, re.MULTILINE)
 
