@@ -2,25 +2,26 @@ format: ggml-flashrt/binding
 version: 1
 preset: gemma4-26b-tiny
 
-segments: {}
-optional: ["*"]
+segments:
+  attention input: [qkv, b_qkv]
+  head norms and RoPE: [qkrope, b_qkrope, x_qkrope]
+  other products: [matvec, b_matmul]
+  router: [router, b_router, p_router]
+  experts: [moeffn, b_moeffn, p_moeffn]
+  dense FFN: [denseffn, b_denseffn]
+  LM head: [lmhead, b_lmhead]
 
 stock:
   attention:
     reason: its heads have 256 or 512 values
-    at_most: {ROPE *: 8, SET_ROWS *: 8, FLASH_ATTN_EXT *: 4}
-  router:
-    reason: it has a norm of its own
-    at_most: {SOFT_MAX *: 4, ARGSORT *: 4, SUM_ROWS *: 4, CLAMP *: 4, DIV *: 4}
-  gate and up:
-    reason: stock's fused kernel may take them first
-    at_most: {MUL_MAT_ID *: 8, REPEAT *: 8, GEGLU *: 8}
-  products:
-    reason: windows do not take every type of weight, nor every shape
-    at_most: {MUL_MAT *: 32}
+    nodes: {ROPE *: 2, SET_ROWS *: 8, FLASH_ATTN_EXT *: 4}
   lookups, norms, sums and the soft cap:
     reason: they stand between parts that no one window spans
-    at_most: {GET_ROWS *: 15, RMS_NORM *: 45, MUL *: 58, SCALE *: 6, ADD *: 40, TANH *: 1}
+    nodes: {GET_ROWS *: 3, RMS_NORM *: 22, MUL *: 23, SCALE *: 2, ADD *: 12, TANH *: 1}
+  dense products in prefill, with their norms:
+    reason: cuBLAS is quicker with BF16 weights
+    graphs: [prefill]
+    nodes: {MUL_MAT *: 28, GEGLU *: 4, RMS_NORM *: 9, MUL *: 9}
 
 e2e:
   protocol: llama-server

@@ -3,19 +3,19 @@ version: 1
 preset: gpt-oss-20b-tiny
 
 segments:
+  attention input: [qkv, b_qkv, p_qkv]
+  RoPE and KV store: [qkrope, b_qkrope, p_qkrope]
   attention: [attn, attndec, b_attn, p_attn]
-optional: ["*"]
+  attention output: [oproj, b_oproj, p_oproj]
+  attention output of the last layer: [matvec, b_matmul, p_matmul]
+  router: [router, b_router, p_router]
+  experts: [moeffn, b_moeffn, p_moeffn]
+  LM head: [lmhead, b_lmhead, p_lmhead]
 
 stock:
-  experts:
-    reason: they have biases and a clamped SwiGLU, and their softmax follows the top-k
-    at_most: {ARGSORT *: 4, SOFT_MAX *: 4, MUL_MAT_ID *: 12, ADD_ID *: 12, SWIGLU_OAI *: 4}
-  products, with their RoPE and KV store:
-    reason: windows do not take every type of weight, nor every shape
-    at_most: {MUL_MAT *: 21, ROPE *: 8, SET_ROWS *: 8}
-  lookups, norms and sums:
-    reason: they stand between parts that no one window spans
-    at_most: {GET_ROWS *: 7, RMS_NORM *: 9, MUL *: 13, ADD *: 40}
+  embedding and output rows:
+    reason: lookups; the last layer picks the rows that want logits between its projection and its residual
+    nodes: {GET_ROWS *: 3, ADD *: 1}
 
 e2e:
   protocol: llama-server

@@ -10,6 +10,7 @@ segments:
   attention output of the last layer: [matvec, b_matmul, p_matmul]
   router: [router, b_router, p_router]
   experts: [moeffn, b_moeffn, p_moeffn]
+  LM head: [lmhead, b_lmhead]
 
 stock:
   embedding:
@@ -18,9 +19,13 @@ stock:
   output rows:
     reason: the last layer picks the rows that want logits between its projection and its residual
     nodes: {GET_ROWS node_*: 2, SCALE node_*: 1, ADD ffn_inp-2: 1}
-  LM head:
-    reason: it is tied to the embedding, which is not NVFP4
-    nodes: {RMS_NORM norm: 1, MUL result_norm: 1, MUL_MAT node_*: 1, SCALE result_output: 1}
+  logit scale:
+    reason: the head's window ends at its product
+    nodes: {SCALE result_output: 1}
+  LM head in prefill:
+    reason: the prefill matmul needs rows in fours, and the vocabulary is odd
+    graphs: [prefill]
+    nodes: {RMS_NORM norm: 1, MUL result_norm: 1, MUL_MAT node_*: 1}
 
 e2e:
   protocol: llama-server

@@ -3,23 +3,27 @@ version: 1
 preset: nemotron-30b-tiny
 
 segments:
+  norms and their products: [qkv, b_qkv]
+  KV store: [qkrope, b_qkrope]
   attention: [attn, attndec, b_attn, p_attn]
+  products with a residual: [oproj, b_oproj]
+  other products: [matvec, b_matmul]
+  router: [router, b_router, p_router]
+  experts: [moeffn, b_moeffn, p_moeffn]
+  shared expert: [denseffn, b_denseffn, p_denseffn]
   LM head: [lmhead, b_lmhead, p_lmhead]
-optional: ["*"]
 
 stock:
   Mamba-2:
     reason: no window takes a recurrent layer
-    at_most: {FILL *: 4, CONCAT *: 2, CPY *: 4, SSM_CONV *: 2, SILU *: 2, CONT *: 4, SSM_SCAN *: 2, SWIGLU *: 2}
-  router and activation:
-    reason: the experts have no gate, which moeffn needs
-    at_most: {SIGMOID *: 1, ARGSORT *: 1, SUM_ROWS *: 1, CLAMP *: 1, DIV *: 1, SCALE *: 1, RELU *: 2, SQR *: 2}
-  products:
-    reason: windows do not take every type of weight, nor every shape
-    at_most: {MUL_MAT *: 9, SET_ROWS *: 2}
+    nodes: {FILL *: 4, CONCAT *: 2, CPY *: 4, SSM_CONV *: 2, SILU *: 2, CONT *: 4, SSM_SCAN *: 2, SWIGLU *: 2}
+  dense products in prefill, with what lies around them:
+    reason: cuBLAS is quicker with BF16 weights
+    graphs: [prefill]
+    nodes: {MUL_MAT *: 8, SET_ROWS *: 2, RMS_NORM *: 3, MUL *: 3, ADD *: 2}
   lookups, norms and sums:
     reason: they stand between parts that no one window spans
-    at_most: {GET_ROWS *: 8, RMS_NORM *: 6, MUL *: 9, ADD *: 16}
+    at_most: {GET_ROWS *: 7, RMS_NORM *: 2, MUL *: 4, ADD *: 8}
 
 e2e:
   protocol: llama-server

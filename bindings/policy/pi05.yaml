@@ -9,14 +9,16 @@ pins:
   graphs: {BF16: 54f0690cc74d941e, NVFP4: 506e9d20e9ac1889}
 
 segments:
-  prefix norms, and the products that read them: [p_qkv]
+  prefix attention input: [p_qkv]
   prefix RoPE and KV store: [p_qkrope]
-  prefix products with a residual: [p_oproj]
-  expert products: [b_matmul]
+  prefix attention output: [p_oproj]
+  prefix FFN: [p_denseffn]
+  expert attention products: [b_matmul]
+  expert FFN: [b_denseffn]
 
 stock:
   vision:
-    reason: its weights stay in 16 bits, and no window has LayerNorm or heads of 72
+    reason: cuBLAS is quicker with its 16-bit weights, and no window has LayerNorm or heads of 72
     nodes:
       "* vision.patches": 3
       "* vision.norm": 15
@@ -31,9 +33,6 @@ stock:
   attention:
     reason: no window takes heads of 256
     nodes: {FLASH_ATTN_EXT prefix.attention: 1, FLASH_ATTN_EXT expert.attention: 20}
-  GeGLU:
-    reason: the FFN windows have only SwiGLU
-    nodes: {GEGLU prefix.ffn: 1, GEGLU expert.ffn: 20}
   adaRMS:
     reason: no window shifts a norm or gates a residual
     nodes: {"* expert.norm": 150, MUL expert.out: 20, ADD expert.out: 20, MUL expert.ffn: 20, ADD expert.ffn: 20}
@@ -43,14 +42,7 @@ stock:
   Euler step:
     reason: a small F32 product and its sum
     nodes: {"* expert.euler": 40}
-  16-bit products:
-    reason: windows take only NVFP4 products, and what lies around them
+  16-bit prefix:
+    reason: cuBLAS is quicker with BF16 weights and many tokens
     graphs: [BF16]
-    nodes:
-      "* prefix.norm": 6
-      "* prefix.qkv": 12
-      "* prefix.out": 2
-      "* prefix.ffn": 4
-      MUL_MAT expert.qkv: 60
-      MUL_MAT expert.out: 20
-      MUL_MAT expert.ffn: 60
+    nodes: {"* prefix.norm": 6, "* prefix.qkv": 12, "* prefix.out": 2, "* prefix.ffn": 5}

@@ -5,8 +5,15 @@ endif()
 include(architectures.cmake)
 include(matchers.cmake)
 
-file(GLOB sources CONFIGURE_DEPENDS core/*.cpp kernels/*/*.cu lower/*.cpp runtime/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS core/*.cpp kernels/*/*.cu runtime/*.cpp)
 list(FILTER sources EXCLUDE REGEX "/(table|fp8_file).cpp$") # the matchers have these
+file(GLOB formats CONFIGURE_DEPENDS kernels/formats/*.h)
+list(FILTER formats EXCLUDE REGEX "/(interface|list).h$")
+foreach(header IN LISTS formats)
+    get_filename_component(format "${header}" NAME_WE)
+    configure_file(kernels/matmul/format.cu.in matmul_${format}.cu @ONLY)
+    list(PREPEND sources "${CMAKE_CURRENT_BINARY_DIR}/matmul_${format}.cu")
+endforeach()
 add_library(ggml-flashrt SHARED ${sources})
 set_target_properties(ggml-flashrt PROPERTIES CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden CUDA_STANDARD 17
                                               CUDA_RUNTIME_LIBRARY Shared)

@@ -1,10 +1,10 @@
 # The part of the overlay that needs no CUDA. The overlay and the probe both link it.
 include_guard(GLOBAL)
 
-file(GLOB FLASHRT_MATCHERS CONFIGURE_DEPENDS "${CMAKE_CURRENT_LIST_DIR}/match/*.cpp"
-     "${CMAKE_CURRENT_LIST_DIR}/reference/*.cpp")
-add_library(flashrt-matchers STATIC EXCLUDE_FROM_ALL ${FLASHRT_MATCHERS} "${CMAKE_CURRENT_LIST_DIR}/runtime/table.cpp"
-            "${CMAKE_CURRENT_LIST_DIR}/runtime/fp8_file.cpp")
+set(FLASHRT_MATCHERS kernels/*/*.cpp lower/*.cpp match/*.cpp reference/*.cpp runtime/table.cpp runtime/fp8_file.cpp)
+list(TRANSFORM FLASHRT_MATCHERS PREPEND "${CMAKE_CURRENT_LIST_DIR}/")
+file(GLOB FLASHRT_MATCHERS CONFIGURE_DEPENDS ${FLASHRT_MATCHERS})
+add_library(flashrt-matchers STATIC EXCLUDE_FROM_ALL ${FLASHRT_MATCHERS})
 set_target_properties(flashrt-matchers PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
 target_compile_features(flashrt-matchers PUBLIC cxx_std_17)
 target_compile_options(flashrt-matchers PUBLIC "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")

@@ -66,6 +66,14 @@ class GraphBuilder:
         shape = values.shape if kind is None else quant_shape_from_byte_shape(values.shape, kind)
         return self._leaf(self._weights, TYPES[values.dtype] if kind is None else kind, shape, values)
 
+    def encoded(self, values: np.ndarray, kind: int) -> Tensor:
+        """A model's weight, which ggml rounds from F32 to the type of this number."""
+        width, rows = values.shape[-1], values.size // values.shape[-1]
+        data = np.empty(rows * self.call("row_size", kind, width, returns=ctypes.c_size_t), np.uint8)
+        floats = np.ascontiguousarray(values, np.float32)
+        self.call("quantize_chunk", kind, POINTER(floats.ctypes.data), POINTER(data.ctypes.data), 0, rows, width, None)
+        return self._leaf(self._weights, kind, values.shape, data)
+
     def input(self, values: np.ndarray) -> Tensor:
         tensor = self._leaf(self._context, TYPES[values.dtype], values.shape, values)
         self.call("set_input", tensor)
@@ -100,6 +108,8 @@ class GraphBuilder:
         for buffer in {tensor.buffer for tensor, _values in placed}:
             self.call("backend_buffer_clear", POINTER(buffer), 0xFF)  # what is never written then reads as NaN
         for tensor, values in placed:
+            # CUDA's products read a little past quantized weights, and count on zeros there.
+            self.call("backend_buffer_init_tensor", POINTER(tensor.buffer), tensor)
             self.call("backend_tensor_set", tensor, POINTER(values.ctypes.data), 0, values.nbytes)
 
     def compute(self) -> None:
@@ -113,7 +123,7 @@ class GraphBuilder:
         self.call("backend_tensor_get", tensor, POINTER(data.ctypes.data), 0, data.nbytes)
         return dequantize(data.reshape(-1, tensor.nb[1]), Type(tensor.type))
 
-    def _leaf(self, context: ctypes.c_void_p, kind: Type, shape: tuple[int, ...], values: np.ndarray) -> Tensor:
+    def _leaf(self, context: ctypes.c_void_p, kind: int, shape: tuple[int, ...], values: np.ndarray) -> Tensor:
         sizes = (ctypes.c_int64 * len(shape))(*reversed(shape))
         tensor = Tensor.from_address(self.call("new_tensor", context, kind, len(shape), sizes).value)
         self._contents.append((tensor, np.ascontiguousarray(values)))

@@ -14,7 +14,7 @@ from ggml_flashrt.host.mirror import list_files
 
 ORIGIN_FILE = "flashrt-origin.json"
 ORIGIN_VERSION = 1
-SOURCE_SUFFIXES = (".c", ".cmake", ".cpp", ".cu", ".cuh", ".h", ".txt")
+SOURCE_SUFFIXES = (".c", ".cmake", ".cpp", ".cu", ".cuh", ".h", ".in", ".txt")
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,7 @@ def test_it_says_why_windows_decline(doctor, tmp_path):
     synthesize(replace(PRESETS["qwen3moe-tiny"], experts=40, vocab=2051), tmp_path / "odd.gguf")
     one, eight, many = batches(doctor("-m", tmp_path / "odd.gguf"))
     assert "moeffn: stock does not fuse this top-k" in one
-    assert "F32 products: 3, with 3% of the bytes, first ffn_moe_logits-0" in one
+    assert "100% of the weight bytes" in one and "left to stock" not in one
     assert "declined" not in eight
     assert "rows in fours" in many
     assert "NVFP4 products: 1," in many

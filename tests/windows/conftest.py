@@ -3,12 +3,12 @@ from functools import cache
 
 import pytest
 
-from ggml_flashrt.checks.identity.expected import expected_windows
 from ggml_flashrt.host.graph import H100, load_for_recording, recorded_graph
 from ggml_flashrt.host.probe import Probe
 from ggml_flashrt.host.rig import ignored_variables
 from ggml_flashrt.models.inspect import check_model
 from ggml_flashrt.models.synth import synthesize
+from kit.expected import expected_windows
 from kit.judges import Verdict
 from kit.runner import Runner
 
@@ -76,7 +76,7 @@ def due(host, model_file):
         model, found = check_model(model_file(case.preset)), []
         for prefix in prefixes:
             excused = [name.removeprefix(prefix) for name in case.excused if name.startswith(prefix)]
-            names = expected_windows(model, excused)
+            names = [name for name in case.windows if name not in excused] or expected_windows(model, excused)
             if not prefix:
                 names += case.also
             elif attention and "attn" not in excused:

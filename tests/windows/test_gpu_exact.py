@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from kit.cases import GROUPS, HEADS, MANY_EXPERTS, PLAIN, switched_off
+from kit.cases import GROUPS, HEADS, MANY_EXPERTS, PLAIN, PUBLISHED, switched_off
 from kit.judges import all_fired, same_bits
 from kit.trials import Trial, across, prompt
 
@@ -33,6 +33,10 @@ def compare(runner, verdict, due):
 @pytest.mark.parametrize("groups", [("tensors", "shapes"), ("values", "placements")], ids="+".join)
 def test_variants(compare, groups):
     compare([Trial(name, case, DECODE) for group in groups for name, case in GROUPS[group].items()])
+
+
+def test_published_mixes(compare):
+    compare([Trial(name, case, DECODE) for name, case in PUBLISHED.items()])
 
 
 @pytest.mark.parametrize("unified", [False, True])

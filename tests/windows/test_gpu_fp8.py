@@ -1,6 +1,5 @@
 """The FP8 windows compute what the calibration's arithmetic says."""
 
-import json
 import re
 from functools import partial
 
@@ -11,12 +10,10 @@ from gguf.quants import dequantize
 
 from ggml_flashrt.calibration.emulation import SATURATED
 from ggml_flashrt.calibration.scales import scale_of
-from ggml_flashrt.calibration.store import TENSOR_SAMPLE_BYTES, overlay_fields
-from ggml_flashrt.host.probe import Probe
 from ggml_flashrt.host.process import call_in_process
 from ggml_flashrt.host.rig import Rig
 from ggml_flashrt.host.stats import STATS_ON, fire_counts
-from kit.fp8 import INPUT_SCALES, compute, input_rows, nearest, stored_weights
+from kit.fp8 import INPUT_SCALES, compute, input_rows, nearest, stored_weights, write_calibration
 
 pytestmark = pytest.mark.gpu
 COPIED = re.compile(r"copies of weights take (\S+) MiB")
@@ -32,9 +29,7 @@ def calibrated(host, tmp_path):
         stored = stored_weights(kind)
         values = {name: dequantize(blocks, kind) for name, blocks in stored.items()}
         scales = {name: scale_of(np.abs(rows).max()) for name, rows in values.items()}
-        middles = {name: blocks.ravel()[(blocks.size - TENSOR_SAMPLE_BYTES) // 2 :] for name, blocks in stored.items()}
-        prints = {name: f"{Probe(host.probe).fnv1a(rest[:TENSOR_SAMPLE_BYTES]):x}" for name, rest in middles.items()}
-        (tmp_path / "scales.json").write_text(json.dumps(overlay_fields(INPUT_SCALES, scales, prints)))
+        write_calibration(host, stored, INPUT_SCALES, scales, tmp_path / "scales.json")
 
         def product(name, x):
             sums = nearest(x, INPUT_SCALES[name]).astype(float) @ nearest(values[name], scales[name]).T

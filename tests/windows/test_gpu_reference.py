@@ -3,7 +3,7 @@
 import pytest
 
 from ggml_flashrt.checks.reference_runs import REFERENCE_ON
-from kit.cases import GROUPS, PLAIN
+from kit.cases import GROUPS, PLAIN, PUBLISHED
 from kit.judges import agrees_with_reference
 from kit.trials import Trial, across, prompt
 
@@ -16,8 +16,8 @@ LARGEST_BATCH = [prompt(127)]
 
 @pytest.mark.parametrize(
     ("cases", "variables"),
-    [*((cases, {}) for cases in GROUPS.values()), (PLAIN, {"GGML_CUDA_PDL": "0"})],
-    ids=[*GROUPS, "no-pdl"],
+    [*((cases, {}) for cases in GROUPS.values()), (PUBLISHED, {}), (PLAIN, {"GGML_CUDA_PDL": "0"})],
+    ids=[*GROUPS, "published", "no-pdl"],
 )
 def test_no_value_is_bad(runner, verdict, due, cases, variables):
     trials, windows = [], []
@@ -26,7 +26,9 @@ def test_no_value_is_bad(runner, verdict, due, cases, variables):
             Trial(f"{name} at 135 and 9", case, PREFILL_THEN_DECODE),
             Trial(f"{name} at 127", case, LARGEST_BATCH),
         ]
-        windows += [due(case, "p_", "b_", attention=True), due(case, "b_")]
+        # Dense BF16 products, which are excused from prefill, go to cuBLAS in a large batch too.
+        largest = [name for name in due(case, "b_") if name.replace("b_", "p_", 1) not in case.excused]
+        windows += [due(case, "p_", "b_", attention=True), largest]
     for trial, expected, ours in zip(trials, windows, runner.flashrt(trials, REFERENCE_ON | variables), strict=True):
         if verdict.finished(trial.name, ours):
             verdict.add(trial.name, agrees_with_reference(ours, expected, trial.case.worst))

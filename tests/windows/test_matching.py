@@ -4,15 +4,16 @@ from dataclasses import replace
 
 import pytest
 
-from kit.cases import CACHES, FLINT, HEADS, MANY_EXPERTS, PLAIN, SHAPES, TENSORS, VALUES, Case
+from kit.cases import CACHES, FLINT, HEADS, MANY_EXPERTS, PLAIN, SHAPES, TENSORS, VALUES, Case, tiny
 from kit.matchings import form, full_counts, products_left, reasons, swallowed
 
 SIZES = (1, 2, 128, 129)
 UNDECLINED = PLAIN | {name: case for name, case in (TENSORS | SHAPES | CACHES | VALUES).items() if not case.excused}
+UNDECLINED["granitemoe"] = Case(tiny("granitemoe", vocab=2048))  # an odd vocabulary has a test of its own
 
 
 @pytest.mark.parametrize("name", UNDECLINED)
-def test_windows_take_every_nvfp4_product(match, name):
+def test_windows_take_every_product(match, name):
     case = UNDECLINED[name]
     for tokens, sequences in (*((size, 1) for size in SIZES), (2, 2), (9, 9), (135, 9)):
         matching = match(case, tokens, sequences)
@@ -39,7 +40,9 @@ def test_an_odd_vocabulary_keeps_the_head_only_from_prefill(match, tokens):
 def test_with_40_experts_the_exact_router_is_left_to_stock(match, tokens):
     case = SHAPES["40-experts"]
     matching = match(case, tokens)
-    assert matching.counts() == full_counts(case.preset, tokens, router=case.preset.layers * (tokens > 1))
+    layers = case.preset.layers  # `qkv` then takes the norm and the logits
+    changes = {"router": 0, "qkv": 2 * layers} if tokens == 1 else {}
+    assert matching.counts() == full_counts(case.preset, tokens, **changes)
     assert products_left(matching) == []
     assert ("stock does not fuse this top-k" in reasons(matching, "moeffn")) == (tokens == 1)
 
@@ -69,13 +72,6 @@ def test_without_flash_attention_the_transposed_store_is_left_to_stock(match, to
 def test_attention_takes_small_batches_of_single_queries_and_large_ones_of_many(match, tokens, sequences, window):
     counts = match(PLAIN["llama"], tokens, sequences).counts()
     assert [name for name in counts if name.endswith("attn")] == [window] * bool(window)
-
-
-def test_heads_of_96_are_left_to_stock_attention(match):
-    case = Case(replace(FLINT, head_width=96))
-    matching = match(case, 4, 4)
-    assert matching.counts() == full_counts(case.preset, 4, 4, attn=0)
-    assert "heads of 64 or 128" in reasons(matching, "b_attn")
 
 
 @pytest.mark.parametrize("name", HEADS)

@@ -41,14 +41,15 @@ def values(expected, found):
 
 def telling_seeds(seeds):
     """The seeds whose expected outputs vary, which must be nearly all. The others, from a zero row, must be equal."""
-    seeds, kept = list(seeds), []
+    kept, others = [], []
     for seed in seeds:
         want, got = values(*seed[:2])
         if telling(want):
             kept.append(seed)
         else:
             assert np.array_equal(want, got), seed[1].name
-    assert len(kept) > 0.9 * len(seeds)
+            others.append(seed[1].name)
+    assert len(kept) > 9 * len(others), others
     return kept
 
 
@@ -90,7 +91,8 @@ def forget_bias(plan):
 
 
 def exchange_gate_and_up(plan):
-    plan.get("routed", [])[:2] = plan.get("routed", [])[1::-1]
+    if "routed" in plan and plan["routed"][1]["data"]:
+        plan["routed"][:2] = plan["routed"][1::-1]
 
 
 def swallow_the_norm(plan):
@@ -103,7 +105,7 @@ def swallow_the_norm(plan):
     ids=lambda function: function.__name__,
 )
 def test_a_wrong_plan_is_seen(interpret, recipe, spoil):
-    assert any(list(wrong_rows(expected, found)) for expected, found in interpret(recipe, range(12), spoil))
+    assert any(list(wrong_rows(expected, found)) for expected, found in interpret(recipe, range(40), spoil))
 
 
 def reordered_problems(expected, found, log):
@@ -151,3 +153,11 @@ def test_reordered_kernels_compute_their_plans(host, verdict, recipe):
         verdict.add(found.name, reordered_problems(expected, found, log))
     verdict.conclude()
     assert all(f"frt-href {form(window, 8)} " in ours.log for window in recipes.RECIPES[recipe])
+
+
+@pytest.mark.gpu
+def test_many_long_sequences_take_turns_in_one_window(host):
+    sweep = partial(compute_seeds, recipes.many_long_sequences, [1])
+    stock, ours = (call_in_process(Rig(host), build, sweep, STATS_ON) for build in (host.stock, host.flashrt))
+    assert set(fire_counts(ours.log)) == {"b_attn"}
+    assert list(wrong_rows(*stock.result, *ours.result)) == []

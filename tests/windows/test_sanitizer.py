@@ -1,31 +1,75 @@
 """compute-sanitizer finds no bad access and no race in the overlay's kernels."""
 
 import re
+from dataclasses import replace
 
 import pytest
 
-from kit.cases import PLAIN, SHAPES
+from kit.cases import HEADS, MANY_EXPERTS, PLAIN, PUBLISHED, SHAPES, Case
+from kit.fp8 import pretend_calibration
 from kit.judges import all_fired
-from kit.trials import Trial, across, prompt
+from kit.trials import TRACE_VARIABLE, Trial, across, prompt
 
 pytestmark = pytest.mark.sanitizer
 
 STEPS = [prompt(1), prompt(200), prompt(1), across(range(8))]
 CLEAN = {"memcheck": "ERROR SUMMARY: 0 errors", "racecheck": "RACECHECK SUMMARY: 0 hazards"}
-RUNS = {f"{tool}-{family}": (tool, {family: case}) for tool in CLEAN for family, case in PLAIN.items()}
+RUNS = {f"{tool}-{name}": (tool, {name: case}) for tool in CLEAN for name, case in (PLAIN | PUBLISHED).items()}
 RUNS["memcheck-shapes"] = ("memcheck", SHAPES)
+each_tool = pytest.mark.parametrize("tool", CLEAN)
+
+
+@pytest.fixture
+def sanitize(runner, verdict):
+    def sanitize_trials(tool, trials, windows, variables=None, kernels=("flashrt",)):
+        """`windows` gives those that must fire in a case."""
+        # The host makes CUDA calls that it expects to fail.
+        options = f"--tool {tool} --report-api-errors no --show-backtrace no --print-limit 20"
+        options += "".join(f" --kernel-name kns={name}" for name in kernels)
+        outcomes, log = runner.work(runner.builds.flashrt, trials, variables, ["compute-sanitizer", *options.split()])
+        if CLEAN[tool] not in log:
+            findings = list(dict.fromkeys(re.findall(r"^=========\s+(\S.{0,200})", log, re.MULTILINE)))
+            verdict.add(tool, findings[:12] + findings[12:][-1:] or ["it printed no summary"])
+        for trial, ours in zip(trials, outcomes, strict=False):
+            if verdict.finished(trial.name, ours):
+                verdict.add(trial.name, all_fired(ours, windows(trial.case)))
+        verdict.conclude()
+
+    return sanitize_trials
 
 
 @pytest.mark.parametrize(("tool", "cases"), RUNS.values(), ids=RUNS)
-def test_the_kernels_are_clean(runner, verdict, due, tool, cases):
+def test_the_usual_kernels(sanitize, due, tool, cases):
     trials = [Trial(name, case, STEPS) for name, case in cases.items()]
-    # The host makes CUDA calls that it expects to fail.
-    options = f"--tool {tool} --kernel-name kns=flashrt --report-api-errors no --show-backtrace no --print-limit 20"
-    outcomes, log = runner.work(runner.builds.flashrt, trials, wrapper=["compute-sanitizer", *options.split()])
-    if CLEAN[tool] not in log:
-        findings = list(dict.fromkeys(re.findall(r"^=========\s+(\S.{0,200})", log, re.MULTILINE)))
-        verdict.add(tool, findings[:12] + findings[12:][-1:] or ["it printed no summary"])
-    for trial, ours in zip(trials, outcomes, strict=False):
-        if verdict.finished(trial.name, ours):
-            verdict.add(trial.name, all_fired(ours, due(trial.case, "", "b_", "p_", attention=True)))
-    verdict.conclude()
+    sanitize(tool, trials, lambda case: due(case, "", "b_", "p_", attention=True))
+
+
+@each_tool
+def test_exact_prefill(sanitize, host, tool):
+    """Windows take the other products too, since racecheck itself faults on those of stock."""
+    if not host.on_hopper:
+        pytest.skip("the prefill products need Hopper")
+    case = Case(replace(MANY_EXPERTS["flint"].preset, router_type="Q8_0"))
+    variables = {f"GGML_FLASHRT_NO_P_{name}": "1" for name in ("QKV", "ATTN", "MOEFFN", "MATMUL_ID")}
+    sanitize(tool, [Trial("flint", case, [prompt(160)])], lambda _: ["x_qkrope", "x_attn", "x_moeffn"], variables)
+
+
+@each_tool
+def test_attention_over_a_long_cache(sanitize, runner, tool):
+    """The kernels that fill the cache are not watched, so that they run at full speed."""
+    case = HEADS["flint"]
+    case = replace(case, preset=replace(case.preset, layers=2, dense_layers=1), context={"kv_unified": False})
+    trial = Trial("long", case, [step for _ in range(2) for step in (prompt(4200, keep=False), prompt(1))])
+    (traced,) = runner.flashrt([trial], {TRACE_VARIABLE: "1"})
+    assert {"attend_mmas", "join_parts"} <= traced.kernels, traced.crash
+    sanitize(tool, [trial], lambda _: ["attn"], kernels=("attend_vectors", "attend_mmas", "join_parts"))
+
+
+@each_tool
+def test_fp8(sanitize, host, model_file, tmp_path, tool):
+    if not host.on_hopper:
+        pytest.skip("the FP8 windows need Hopper")
+    case, scales = PLAIN["llama"], tmp_path / "scales.json"
+    pretend_calibration(host, model_file(case.preset), scales)
+    windows = ["f_qkv", "f_qkrope", "f_oproj", "f_denseffn", "f_matmul"]
+    sanitize(tool, [Trial("llama", case, [prompt(200)])], lambda _: windows, {"FRT_FP8": str(scales)})

@@ -102,6 +102,9 @@ def test_windows_skip_no_node_of_an_adapter(host, llama, files, tokens, lora, ve
     # An adapted block has 4 attention matrices, 3 shared ones and 3 of experts; each gets two products.
     assert (left.count("MUL_MAT") >= 2 * 2 * 7, left.count("MUL_MAT_ID")) == (bool(lora), 2 * 2 * 3 * lora)
     # An adapter's nodes stand between the projections, so that only the first stays with the norm.
-    products = [len(find(matching, match, "MUL_MAT")) for match in matching.matches if match.window.endswith("qkv")]
+    starts = [match for match in matching.matches if match.window.endswith("qkv")]
+    products = [
+        len(find(matching, each, "MUL_MAT")) for each in starts if "attn" in matching.nodes[each.first + 1].name
+    ]
     assert products == [3] * (FLINT.layers - 2 * lora) + [1] * 2 * lora
     assert (products_left(matching), swallowed(matching)) == ([], [])

@@ -34,6 +34,8 @@ def test_smaller_windows_take_over(match, switch_off, window, tokens, sequences)
     switch_off(form(window, tokens))
     matching = match(PLAIN["flint"], tokens, sequences)
     counts = full_counts(FLINT, tokens, sequences, **{window: 0}, **SWITCHED[window])
+    if window == "router" and tokens <= 128:  # `qkv` takes the norm and the logits, unless cuBLAS does
+        counts[form("qkv", tokens)] += LAYERS - FLINT.dense_layers
     assert matching.counts() == counts | (EXACT_HEIRS.get(window, {}) if tokens > 128 else {})
     assert len(products_left(matching)) == (window == "matvec")
     assert swallowed(matching) == []
@@ -49,8 +51,8 @@ def test_without_its_window_an_ffn_goes_product_by_product(
     switch_off(form(window, tokens))
     case = PLAIN[family]
     matching = match(case, tokens, sequences)
-    # At one token, the gate stays with stock's fused kernel. That also takes up, which the recording does not know.
-    assert len(products_left(matching)) == case.preset.layers * (tokens == 1)
+    # At one token, gate and up stay with stock's fused kernel.
+    assert len(products_left(matching)) == 2 * case.preset.layers * (tokens == 1)
     assert reasons(matching, form(single, tokens)).startswith("stock fuses") == (tokens == 1)
     assert form(window, tokens) not in matching.counts()
     assert swallowed(matching) == []

@@ -1,4 +1,4 @@
-// What matchers and launchers know about a GPU. Tests make these up.
+// What matchers, lowering and kernels know about a GPU. Tests make these up.
 #pragma once
 
 #include <cstddef>
@@ -7,15 +7,31 @@ struct CUstream_st;
 
 namespace flashrt {
 
+// The choices that follow from measuring a GPU. lower/tuning.cpp has the values.
+struct Tuning {
+    // A block of a one-token product: its shared memory, and the weights that one of its warps asks for at once.
+    struct Ring {
+        int shared_bytes, job_bytes;
+    };
+
+    int cluster_blocks; // the most in a cluster; zero if launches form none
+    int held_bytes;     // shared memory, up to which such a block holds all its weights at once
+    Ring short_ring, long_ring;
+    int long_block_bytes; // of weights, from which a block takes the long ring
+    int long_cells;       // from here on, a lone query's time goes to streaming the cache
+    int read_ahead_bytes; // of K, and of V, that one short attention fetches for a long one
+    int wide_tile_cost;   // of getting a wide tile's weights, in columns of its MMAs
+    int most_bf16_tokens; // of a dense BF16 product, above which cuBLAS is quicker
+    int narrow_bytes;     // shared memory for a block of the narrow matmul
+};
+
 struct Device {
     int compute_capability; // 90 for Hopper
     int sm_count;
     size_t shared_bytes; // most shared memory that one block may ask for
-    bool wgmma = false;  // it is a Hopper, and the overlay was compiled for sm_90a
-    int ordinal = 0;     // CUDA's number for it
-
-    // The most blocks in a cluster; larger ones were slower than one more kernel. A slice of a GPU may have no room.
-    constexpr int cluster_blocks() const { return compute_capability == 90 && sm_count >= 100 ? 8 : 0; }
+    bool wgmma;          // it is a Hopper, and the overlay was compiled for sm_90a
+    Tuning tuning;
+    int ordinal = 0; // CUDA's number for it
 };
 
 // Where kernels go.
@@ -24,6 +40,25 @@ struct Queue {
     CUstream_st * stream;
     bool pdl; // launch with programmatic dependent launch
 };
+
+// What a kernel's `configure` answers: how to launch it, or why it cannot run.
+struct Grid {
+    struct Blocks {
+        int x = 1, y = 1, z = 1;
+    };
+
+    Blocks blocks;
+    int threads = 0;
+    size_t shared_bytes = 0;
+    bool clustered = false; // each row of blocks runs together, and shares its memory
+    const char * refusal = nullptr;
+};
+
+constexpr Grid refuse(const char * reason) {
+    Grid grid;
+    grid.refusal = reason;
+    return grid;
+}
 
 constexpr int ceil_div(int a, int b) {
     return (a + b - 1) / b;

@@ -24,22 +24,29 @@ inline void prepare_kernel(const Device & device, const void * kernel) {
           "raising the shared memory limit");
 }
 
-// With `clustered`, each row of the grid is a cluster: its blocks run together, and share their memory.
 template <typename Args>
-void launch(const Queue & queue, void (*kernel)(Args), dim3 grid, int threads, size_t shared_bytes, const Args & args,
-            bool clustered = false) {
+void launch_kernel(const Queue & queue, const Grid & grid, void (*kernel)(Args), const Args & args) {
     prepare_kernel(queue.device, reinterpret_cast<const void *>(kernel));
     cudaLaunchAttribute attributes[2] = {};
-    cudaLaunchConfig_t config{grid, dim3(threads), shared_bytes, queue.stream, attributes, 0};
+    const dim3 blocks(grid.blocks.x, grid.blocks.y, grid.blocks.z);
+    cudaLaunchConfig_t config{blocks, dim3(grid.threads), grid.shared_bytes, queue.stream, attributes, 0};
     if (queue.pdl) {
         attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
         attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
     }
-    if (clustered) {
+    if (grid.clustered) {
         attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
-        attributes[config.numAttrs++].val.clusterDim = {grid.x, 1, 1};
+        attributes[config.numAttrs++].val.clusterDim = {blocks.x, 1, 1};
     }
     check(cudaLaunchKernelEx(&config, kernel, args), "launching a kernel");
+}
+
+// For a kernel whose shared memory is one struct, which `configure` has found room for.
+template <typename Shared, size_t kRoom, typename Args>
+void launch_with(const Queue & queue, Grid grid, void (*kernel)(Args), const Args & args) {
+    static_assert(sizeof(Shared) <= kRoom, "configure counts on this");
+    grid.shared_bytes = sizeof(Shared);
+    launch_kernel(queue, grid, kernel, args);
 }
 
 } // namespace flashrt

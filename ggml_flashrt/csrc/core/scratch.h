@@ -47,23 +47,4 @@ private:
     size_t weight_bytes_ = 0;
 };
 
-// Cuts scratch into arrays. With a null base it only measures.
-class Carver {
-public:
-    explicit Carver(char * base) : base_(reinterpret_cast<uintptr_t>(base)) {}
-
-    template <typename T>
-    T * take(size_t count) {
-        T * array = reinterpret_cast<T *>(base_ + used_);
-        used_ += round_up(count * sizeof(T), 256);
-        return array;
-    }
-
-    size_t used() const { return used_; }
-
-private:
-    uintptr_t base_;
-    size_t used_ = 0;
-};
-
 } // namespace flashrt

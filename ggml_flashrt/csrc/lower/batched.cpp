@@ -1,190 +1,176 @@
-#include "kernels/matmul/fp8.h"
-#include "lower/lower.h"
+#include <utility>
+
+#include "lower/families.h"
 
 namespace flashrt::batched {
 
-static Bf16 * take_staged(Carver & carver, size_t rows, int width) {
-    return carver.take<Bf16>(rows * staged_width(width));
+static Bf16 * take_staged(Lowering & to, size_t rows, int width) {
+    return to.scratch.take<Bf16>(rows * staged_width(width));
 }
 
 // F32 rows that only the host reference reads.
-static float * take_traced(const Launch & launch, Carver & carver, size_t rows, int width) {
-    return launch.trace ? carver.take<float>(rows * width) : nullptr;
+static float * take_traced(Lowering & to, size_t rows, int width) {
+    return to.traced ? to.scratch.take<float>(rows * width) : nullptr;
 }
 
-Routing take_routing(Carver & carver, const GivenIds & given, int tokens) {
+Routing take_routing(Carver & scratch, const GivenIds & given, int tokens) {
     Routing routing;
     Groups & groups = routing.groups;
     if (given.ids) {
         groups = {given.experts, given.slots, tokens * given.slots};
-        groups.size = is_wide(tokens) ? kWideGroup : group_size(groups.pairs, groups.experts);
-        groups.counts = carver.take<int32_t>(groups.experts + 1);
-        groups.heads = carver.take<Groups::Head>(groups.most());
-        groups.members = carver.take<int32_t>(size_t(groups.experts) * groups.pairs);
+        groups.size = is_wide(tokens) ? kWideGroup : narrow_group_size(groups.pairs, groups.experts);
+        groups.counts = scratch.take<int32_t>(groups.experts + 1);
+        groups.heads = scratch.take<Groups::Head>(groups.most());
+        groups.members = scratch.take<int32_t>(size_t(groups.experts) * groups.pairs);
         routing.given_ids = given.ids;
         routing.given_stride = given.stride;
-        routing.ids = carver.take<int32_t>(groups.pairs);
-        routing.weights = carver.take<float>(groups.pairs);
+        routing.ids = scratch.take<int32_t>(groups.pairs);
+        routing.weights = scratch.take<float>(groups.pairs);
     }
     return routing;
 }
 
-// Points an FP8 product at its weights' copies. Those that are not kept get room, and `multiply` fills it.
-static void take_copies(Carver & carver, Product & product) {
-    for (int side = 0; side < 2; ++side) {
-        if (const Matrix & matrix = side ? product.up : product.matrix; matrix.fp8) {
-            product.fp8_copies[side] =
-                matrix.fp8->copy ? matrix.fp8->copy : carver.take<uint8_t>(fp8::copy_bytes(matrix));
-        }
-    }
-}
-
-static void multiply(const Queue & queue, const MatmulArgs & args) {
-    for (const Product & product : args.products) {
+// Points FP8 products at their weights' copies. Those that are not kept are made in scratch.
+static void multiply_in_fp8(Lowering & to, MatmulArgs args) {
+    for (Product & product : args.products) {
         for (int side = 0; side < 2; ++side) {
-            if (const Matrix & matrix = side ? product.up : product.matrix; matrix.fp8 && !matrix.fp8->copy) {
-                fp8::make_copy(queue, matrix, const_cast<uint8_t *>(product.fp8_copies[side]));
+            if (const Weights & matrix = side ? product.up : product.matrix; matrix.fp8) {
+                const auto make = [&] {
+                    uint8_t * copy = to.scratch.take<uint8_t>(fp8::copy_bytes(matrix));
+                    return to.add(fp8::CopyArgs{matrix, matrix.fp8->weight_inverse, copy}).copy;
+                };
+                product.fp8_copies[side] = matrix.fp8->copy ? matrix.fp8->copy : make();
             }
         }
     }
-    (args.products[0].matrix.fp8 ? fp8::matmul : is_wide(args.tokens) ? wide_matmul : matmul)(queue, args);
+    to.add(fp8::MatmulArgs{{args}});
 }
 
-static void stage_for(const Queue & queue, StageArgs in, const Matrix & matrix, int tokens) {
+// One launch for each format.
+static void multiply(Lowering & to, MatmulArgs all) {
+    if (all.products[0].matrix.fp8) {
+        return multiply_in_fp8(to, all);
+    }
+    for (const Product & first : all.products) {
+        const Format format = first.matrix.format;
+        MatmulArgs args{{}, all.tokens, {}, all.constant, all.follows_matmul};
+        int count = 0;
+        for (Product & product : all.products) {
+            if (product.matrix.data && product.matrix.format == format) {
+                if (product.up.data && product.up.format != format) {
+                    to.refuse("gate and up have different formats");
+                }
+                if (format == GGML_TYPE_BF16 && all.tokens > to.device.tuning.most_bf16_tokens && !all.groups.experts) {
+                    to.refuse("cuBLAS is quicker with BF16 weights");
+                }
+                args.groups = product.pairs_per_row ? all.groups : args.groups;
+                args.products[count++] = std::exchange(product, {});
+            }
+        }
+        if (count) {
+            is_wide(all.tokens) ? void(to.add(WideArgs{{args}})) : void(to.add(NarrowArgs{args}));
+            all.follows_matmul = true;
+        }
+    }
+}
+
+static void stage_for(Lowering & to, StageArgs in, const Weights & matrix, int tokens) {
     in.wide = is_wide(tokens);
     in.fp8 = matrix.fp8_input();
-    stage(queue, in);
+    to.add(in);
 }
 
-static void record(const Launch & launch, const Trace & trace) {
-    if (launch.trace) {
-        *launch.trace = trace;
-    }
-}
-
-bool run(const Launch & launch, const ProjectionPlan & plan) {
+void lower(Lowering & to, const ProjectionPlan & plan) {
     const int slots = plan.given.slots;
     StageArgs in{plan.x, plan.matrix.width, plan.tokens * (plan.row_per_slot ? slots : 1)};
-    Product product{plan.matrix, {}, nullptr, !plan.given.ids ? 0 : plan.row_per_slot ? 1 : slots, plan.merge};
-    if (!launch.allocate([&](Carver & carver) {
-            product.in = in.staged = take_staged(carver, in.rows, in.width);
-            in.routing = take_routing(carver, plan.given, plan.tokens);
-            take_copies(carver, product);
-        })) {
-        return false;
-    }
+    in.staged = take_staged(to, in.rows, in.width);
+    in.routing = take_routing(to.scratch, plan.given, plan.tokens);
+    const Product product{plan.matrix, {}, in.staged, !plan.given.ids ? 0 : plan.row_per_slot ? 1 : slots, plan.merge};
     if (plan.given.ids) {
-        clear_groups(launch.queue, in.routing.groups);
+        to.add(ClearArgs{in.routing.groups});
     }
-    stage_for(launch.queue, in, plan.matrix, plan.tokens);
-    multiply(launch.queue, {{product}, plan.tokens, in.routing.groups, plan.constant});
-    record(launch, {{nullptr, in.staged}, {}, nullptr, in.routing.ids});
-    return true;
+    stage_for(to, in, plan.matrix, plan.tokens);
+    multiply(to, {{product}, plan.tokens, in.routing.groups, plan.constant});
+    to.trace = {{nullptr, in.staged}, {}, nullptr, in.routing.ids};
 }
 
-bool run(const Launch & launch, const NormedPlan & plan) {
+void lower(Lowering & to, const NormedPlan & plan) {
     StageArgs in{plan.x, plan.matrices[0].width, plan.tokens, plan.norm, nullptr, nullptr, {}, plan.constant};
+    in.staged = take_staged(to, in.rows, in.width);
+    in.normed = plan.normed ? plan.normed : take_traced(to, in.rows, in.width);
     MatmulArgs products{{}, plan.tokens, {}, plan.constant};
-    HeadsArgs heads = plan.heads;
-    if (!launch.allocate([&](Carver & carver) {
-            in.staged = take_staged(carver, in.rows, in.width);
-            in.normed = plan.normed ? plan.normed : take_traced(launch, carver, in.rows, in.width);
-            for (int i = 0; i < 3; ++i) {
-                float * out = plan.has_heads ? carver.take<float>(size_t(plan.tokens) * plan.matrices[i].rows)
-                                             : static_cast<float *>(heads.ops[i].out);
-                products.products[i] = {plan.matrices[i], {}, in.staged, 0, {out}};
-                take_copies(carver, products.products[i]);
-                heads.in[i] = out;
-            }
-        })) {
-        return false;
+    HeadsPlan heads = plan.heads;
+    for (int i = 0; i < 3; ++i) {
+        float * out = plan.has_heads ? to.scratch.take<float>(size_t(plan.tokens) * plan.matrices[i].rows)
+                                     : static_cast<float *>(heads.ops[i].out);
+        products.products[i] = {plan.matrices[i], {}, in.staged, 0, {out}};
+        heads.in[i] = out;
     }
-    stage_for(launch.queue, in, plan.matrices[0], plan.tokens);
-    multiply(launch.queue, products);
+    stage_for(to, in, plan.matrices[0], plan.tokens);
+    multiply(to, products);
     if (plan.has_heads) {
-        finish_heads(launch.queue, heads);
+        to.add(BatchedHeadsArgs{{heads}});
     }
-    record(launch, {{in.normed, in.staged}, {heads.in[0], heads.in[1], heads.in[2]}});
-    return true;
+    to.trace = {{in.normed, in.staged}, {heads.in[0], heads.in[1], heads.in[2]}};
 }
 
-bool run(const Launch & launch, const FfnPlan & plan) {
-    const int slots = plan.gating.slots, tokens = plan.tokens, pairs = tokens * slots;
-    StageArgs in{plan.x,       (slots ? plan.routed : plan.dense)[0].width, tokens, plan.norm, nullptr, nullptr, {},
+// The two matmuls of a dense FFN, or of the routed experts.
+struct Pass {
+    Product up, down;
+
+    Pass(Lowering & to, const Weights (&matrices)[3], const FfnPlan & plan, const Bf16 * in, int slots)
+        : up{matrices[0], matrices[1], in, slots, {}, plan.activation}, down{matrices[2], {}, nullptr, slots != 0} {
+        const size_t rows = size_t(plan.tokens) * std::max(slots, 1);
+        if (matrices[0].data && !matrices[2].data) {
+            up.merge = plan.merge;
+        } else if (matrices[0].data) {
+            down.in = up.staged = take_staged(to, rows, matrices[0].rows);
+            up.merge.out = take_traced(to, rows, matrices[0].rows);
+            up.staged_fp8 = matrices[2].fp8_input();
+            down.merge = plan.gating.slots ? Merge{to.scratch.take<float>(rows * matrices[2].rows)} : plan.merge;
+        }
+    }
+};
+
+void lower(Lowering & to, const FfnPlan & plan) {
+    const int slots = plan.gating.slots, tokens = plan.tokens;
+    StageArgs in{plan.x,       (slots ? plan.routed : plan.dense)[0].width, tokens, plan.norm, plan.normed, nullptr, {},
                  plan.constant};
-    Product dense_up{plan.dense[0], plan.dense[1]}, routed_up{plan.routed[0], plan.routed[1], nullptr, slots};
-    Product dense_down{plan.dense[2], {}, nullptr, 0, plan.merge}, routed_down{plan.routed[2], {}, nullptr, 1};
-
-    float * logits = nullptr;
-    if (!launch.allocate([&](Carver & carver) {
-            dense_up.in = routed_up.in = in.staged = take_staged(carver, tokens, in.width);
-            in.normed = plan.norm.weight ? take_traced(launch, carver, tokens, in.width) : nullptr;
-            in.routing = take_routing(carver, plan.given, tokens);
-            logits = plan.router.data ? carver.take<float>(size_t(tokens) * plan.gating.experts) : nullptr;
-            if (plan.dense[0].data) {
-                dense_down.in = dense_up.staged = take_staged(carver, tokens, plan.dense[0].rows);
-                dense_up.merge.out = take_traced(launch, carver, tokens, plan.dense[0].rows);
-                dense_up.staged_fp8 = plan.dense[2].fp8_input();
-                take_copies(carver, dense_up);
-                take_copies(carver, dense_down);
-            }
-            if (slots) {
-                routed_down.in = routed_up.staged = take_staged(carver, pairs, plan.routed[0].rows);
-                routed_up.merge.out = take_traced(launch, carver, pairs, plan.routed[0].rows);
-                routed_down.merge.out = carver.take<float>(size_t(pairs) * plan.routed[2].rows);
-                dense_down.merge = {plan.dense[2].data ? carver.take<float>(size_t(tokens) * plan.dense[2].rows)
-                                                       : nullptr};
-            }
-        })) {
-        return false;
+    in.staged = take_staged(to, tokens, in.width);
+    if (plan.norm.weight && !in.normed) {
+        in.normed = take_traced(to, tokens, in.width);
     }
-    Routing & routing = in.routing;
+    Routing & routing = in.routing = take_routing(to.scratch, plan.given, tokens);
     routing.gating = plan.gating;
-    routing.logits = logits;
     routing.given_weights = plan.given_weights;
-    if (logits) {
-        router_logits(launch.queue,
-                      {plan.x, in.width, tokens, plan.norm, plan.router, routing.groups, logits, plan.constant});
-    } else if (slots) {
-        clear_groups(launch.queue, routing.groups);
-    }
-    stage_for(launch.queue, in, plan.dense[0], tokens);
-    multiply(launch.queue, {{dense_up, routed_up}, tokens, routing.groups, plan.constant});
-    multiply(launch.queue, {{dense_down, routed_down}, tokens, routing.groups, plan.constant, true});
-    if (slots) {
-        combine(launch.queue, {routed_down.merge.out, routing.weights, dense_down.merge.out, plan.routed[2].rows,
-                               tokens, slots, plan.merge});
-    }
-    record(launch, {{in.normed, in.staged},
-                    {},
-                    logits,
-                    routing.ids,
-                    routing.weights,
-                    {dense_up.merge.out, dense_up.staged},
-                    {routed_up.merge.out, routed_up.staged},
-                    slots ? dense_down.merge.out : nullptr,
-                    routed_down.merge.out});
-    return true;
-}
+    const Pass dense(to, plan.dense, plan, in.staged, 0), routed(to, plan.routed, plan, in.staged, slots);
 
-bool run(const Launch & launch, const AttentionArgs & plan) {
-    if (plan.splitting.form == Splitting::mma_rows) {
-        attend_exactly(launch.queue, plan);
-        return true;
+    float * shared_logits = plan.router.shared_gate ? to.scratch.take<float>(tokens) : nullptr;
+    if (plan.router.weights.data) {
+        float * logits = to.scratch.take<float>(size_t(tokens) * plan.gating.experts);
+        routing.logits = logits;
+        to.add(
+            LogitsArgs{plan.x, tokens, plan.norm, plan.router, routing.groups, logits, shared_logits, plan.constant});
+    } else if (slots) {
+        to.add(ClearArgs{routing.groups});
     }
-    AttentionArgs args = plan;
-    if (!launch.allocate([&](Carver & carver) {
-            if (args.queries == 1) {
-                args.partial_out = carver.take<float>(args.partials() * args.head_size);
-                args.partial_stats = carver.take<float>(args.partials() * 2);
-            } else {
-                args.tile_lists = carver.take<uint16_t>(size_t(args.sequences) * args.runs() * (args.tiles() + 1));
-            }
-        })) {
-        return false;
+    stage_for(to, in, plan.dense[0], tokens);
+    multiply(to, {{dense.up, routed.up}, tokens, routing.groups, plan.constant});
+    multiply(to, {{dense.down, routed.down}, tokens, routing.groups, plan.constant, true});
+    if (slots) {
+        to.add(CombineArgs{routed.down.merge.out, routing.weights, dense.down.merge.out, shared_logits,
+                           plan.routed[2].rows, tokens, slots, plan.merge});
     }
-    (args.queries == 1 ? attend : attend_prefill)(launch.queue, args);
-    return true;
+    to.trace = {{in.normed, in.staged},
+                {},
+                routing.logits,
+                routing.ids,
+                routing.weights,
+                shared_logits,
+                {dense.up.merge.out, dense.up.staged},
+                {routed.up.merge.out, routed.up.staged},
+                slots ? dense.down.merge.out : nullptr,
+                routed.down.merge.out};
 }
 
 } // namespace flashrt::batched

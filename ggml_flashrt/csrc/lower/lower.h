@@ -1,69 +1,76 @@
-// Turns a plan into kernel launches.
+// Turns a plan into kernel launches. It launches nothing, so matching asks the same code whether a plan fits.
 #pragma once
 
-#include "core/scratch.h"
-#include "match/join_heads.h"
+#include <vector>
+
+#include "core/carver.h"
+#include "kernels/attention/lone_query.h"
+#include "kernels/matmul/exact.h"
+#include "kernels/matmul/fp8.h"
+#include "kernels/matmul/narrow.h"
+#include "kernels/matvec/matvec.h"
+#include "kernels/moe/ffn.h"
+#include "kernels/rows/heads.h"
+#include "kernels/tiles/tiles.h"
 #include "plan/plans.h"
 #include "plan/trace.h"
 
 namespace flashrt {
 
-struct Launch {
-    Queue queue;
-    Scratch & scratch;
-    Trace * trace = nullptr; // if set, batched windows keep their intermediate values and say where
+// The arguments of every kernel. Each type has a `configure` and a `launch`.
+using KernelArgs =
+    std::variant<one_token::PrepareArgs, one_token::MatvecArgs, one_token::RouterArgs, one_token::GluArgs,
+                 one_token::DownArgs, tiles::MatvecArgs, tiles::GluArgs, tiles::DownArgs, batched::ClearArgs,
+                 batched::LogitsArgs, batched::StageArgs, batched::NarrowArgs, batched::WideArgs, batched::CombineArgs,
+                 exact::QuantizeArgs, exact::MatmulArgs, fp8::CopyArgs, fp8::MatmulArgs, ExactHeadsArgs,
+                 BatchedHeadsArgs, attention::LoneQueryArgs, attention::LoneJoinArgs, attention::SplitArgs,
+                 attention::JoinArgs, attention::ListArgs, attention::PrefillArgs, attention::ExactPrefillArgs>;
 
-    // Runs `carve` twice: to measure, then on real memory. False if there is none; nothing was launched then.
-    template <typename Carve>
-    bool allocate(Carve carve) const {
-        Carver measure(nullptr);
-        carve(measure);
-        char * base = scratch.reserve(measure.used(), queue.stream);
-        Carver real(base);
-        carve(real);
-        return base != nullptr;
-    }
+struct Step {
+    Grid grid;
+    KernelArgs args;
 };
 
-namespace one_token {
+struct Lowering {
+    const Device & device;
+    Level level;
+    Carver scratch;
+    bool traced = false; // batched windows keep their intermediate values, and `trace` says where
 
-bool run(const Launch & launch, const ProjectionPlan & plan);
-bool run(const Launch & launch, const NormedPlan & plan, std::optional<JoinedHeads> joined = {});
-bool run(const Launch & launch, const FfnPlan & plan);
-bool run(const Launch & launch, const AttentionArgs & plan);
+    std::vector<Step> steps;
+    Trace trace;
+    const char * refusal = nullptr; // why the plan cannot run; the steps are of no use then
 
-} // namespace one_token
+    // Returns the arguments as they were configured.
+    template <typename Args>
+    Args add(Args args) {
+        const Grid grid = configure(args, device);
+        refuse(grid.refusal);
+        steps.push_back({grid, args});
+        return args;
+    }
 
-namespace exact {
+    // Adds all of these kernels if they can run, and otherwise none.
+    template <typename... Args>
+    bool try_add(Args... args) {
+        const bool run = (!configure(args, device).refusal && ...);
+        if (run) {
+            (add(args), ...);
+        }
+        return run;
+    }
 
-bool run(const Launch & launch, const ExactExpertsPlan & plan);
-bool run(const Launch & launch, const HeadsArgs & plan);
+    void refuse(const char * reason) { refusal = refusal ? refusal : reason; }
+};
 
-} // namespace exact
+Lowering lower(const Plan & plan, Level level, const Device & device, Carver scratch = Carver(), bool traced = false);
 
-namespace batched {
+// Why no kernel takes these weights in a batch of this size, or null. Matchers ask as they go, so that such a product
+// ends a window and does not spoil it.
+const char * product_refusal(const Weights & weights, int tokens, Level level);
 
-Routing take_routing(Carver & carver, const GivenIds & given, int tokens);
-
-bool run(const Launch & launch, const ProjectionPlan & plan);
-bool run(const Launch & launch, const NormedPlan & plan);
-bool run(const Launch & launch, const FfnPlan & plan);
-bool run(const Launch & launch, const AttentionArgs & plan);
-
-} // namespace batched
-
-// False if there was no memory for scratch; nothing was launched then.
-inline bool run(const Launch & launch, const Plan & plan) {
-    return std::visit(
-        [&](const auto & part) {
-            using Part = std::decay_t<decltype(part)>;
-            if constexpr (std::is_same_v<Part, HeadsArgs> || std::is_same_v<Part, ExactExpertsPlan>) {
-                return exact::run(launch, part);
-            } else {
-                return token_count(plan) == 1 ? one_token::run(launch, part) : batched::run(launch, part);
-            }
-        },
-        plan);
-}
+// The same for the cache that attention reads, and for one that is stored to.
+const char * cache_refusal(const AttentionPlan & plan, const Device & device);
+bool stores_to(CacheType type);
 
 } // namespace flashrt

@@ -1,128 +1,117 @@
-#include "kernels/matvec/matvec.h"
-#include "lower/lower.h"
+#include "lower/families.h"
 
 namespace flashrt::one_token {
 
-// Quantizes `input` in a kernel of its own, and points it at the result.
-static void quantize_first(const Queue & queue, Input & input, float * normed, Q8Block * quantized, bool constant) {
-    quantize(queue, {input, normed, quantized, constant});
-    input = {nullptr, input.width, {}, quantized};
+// Where an output may land on the input, which other blocks still read, a kernel of its own reads the input first.
+static void add_matvec(Lowering & to, MatvecArgs args, bool overwrites_input) {
+    if (overwrites_input) {
+        char * prepared = to.scratch.take<char>(args.input.layout.bytes);
+        to.add(PrepareArgs{args.input, prepared, args.constant || !args.input.norm.weight});
+        args.input.prepared = prepared;
+    }
+    const Part * parts = args.share.parts;
+    const Merge * merges = args.merges;
+    const tiles::MatvecArgs small{args.input,
+                                  {parts[0].weights, parts[1].weights, parts[2].weights},
+                                  {merges[0], merges[1], merges[2]},
+                                  args.constant};
+    if (args.ids || !to.try_add(small)) {
+        to.add(args);
+    }
 }
 
-bool run(const Launch & launch, const ProjectionPlan & plan) {
+void lower(Lowering & to, const ProjectionPlan & plan) {
     MatvecArgs args{{plan.x, plan.matrix.width},
-                    {plan.matrix},
+                    {},
                     {plan.merge},
                     plan.given.ids,
                     plan.given.slots,
                     plan.row_per_slot ? plan.matrix.width : 0,
                     plan.constant};
-    if (plan.overwrites_input) {
-        Q8Block * quantized;
-        if (!launch.allocate([&](Carver & carver) { quantized = carver.take<Q8Block>(plan.matrix.blocks()); })) {
-            return false;
-        }
-        quantize_first(launch.queue, args.input, nullptr, quantized, true);
-    }
-    matvec(launch.queue, args);
-    return true;
+    args.add(plan.matrix);
+    add_matvec(to, args, plan.overwrites_input);
 }
 
-static void attend(const Queue & queue, const LoneQueryArgs & args) {
-    (args.splitting.form == Splitting::vector ? attend_by_vectors : attend_by_mmas)(queue, args);
-}
-
-bool run(const Launch & launch, const AttentionArgs & plan) {
-    LoneQueryArgs args{plan};
-    args.unfinished.ops[0].head_size = plan.head_size;
-    if (!launch.allocate([&](Carver & carver) { args.parts = carver.take<float>(args.all_part_floats()); })) {
-        return false;
-    }
-    attend(launch.queue, args);
-    return true;
-}
-
-bool run(const Launch & launch, const NormedPlan & plan, std::optional<JoinedHeads> joined) {
-    MatvecArgs args{{plan.x, plan.matrices[0].width, plan.norm}};
-    HeadsArgs heads = plan.heads;
-    Q8Block * quantized;
+void lower(Lowering & to, const NormedPlan & plan) {
+    MatvecArgs args{{plan.x, plan.matrices[0].width, plan.norm, plan.normed}};
+    HeadsPlan heads = plan.heads;
     args.constant = plan.constant;
-    if (!launch.allocate([&](Carver & carver) {
-            quantized = carver.take<Q8Block>(plan.matrices[0].blocks());
-            for (int i = 0; i < 3; ++i) {
-                args.matrices[i] = plan.matrices[i];
-                heads.in[i] = args.merges[i].out =
-                    plan.has_heads ? carver.take<float>(plan.matrices[i].rows) : static_cast<float *>(heads.ops[i].out);
-            }
-            if (joined) {
-                joined->attention.parts = carver.take<float>(joined->attention.all_part_floats());
-            }
-        })) {
-        return false;
+    for (int i = 0; i < 3; ++i) {
+        args.add(plan.matrices[i]);
+        heads.in[i] = args.merges[i].out =
+            plan.has_heads ? to.scratch.take<float>(plan.matrices[i].rows) : static_cast<float *>(heads.ops[i].out);
     }
-    // What goes straight into the graph's memory may land on the input, which other blocks still read.
-    if (plan.normed || !plan.has_heads) {
-        quantize_first(launch.queue, args.input, plan.normed, quantized, plan.constant);
-    }
-    matvec(launch.queue, args);
-    if (joined) {
+    add_matvec(to, args, plan.overwrites_input);
+    if (const auto & joined = plan.joined) {
+        attention::LoneQueryArgs lone{joined->attention, joined->heads, {joined->first_rows[0], joined->first_rows[1]}};
         for (int role = 0; role < 3; ++role) {
-            joined->attention.unfinished.in[role] = heads.in[joined->lanes[role]];
+            lone.unfinished.in[role] = heads.in[joined->lanes[role]];
         }
-        attend(launch.queue, joined->attention);
+        attention::lower_lone_query(to, lone);
     } else if (plan.has_heads) {
-        exact::finish_heads(launch.queue, heads);
+        to.add(ExactHeadsArgs{{heads}});
     }
-    return true;
 }
 
-static bool run_dense(const Launch & launch, const FfnPlan & plan) {
-    float * hidden;
-    if (!launch.allocate([&](Carver & carver) { hidden = carver.take<float>(plan.dense[0].rows); })) {
-        return false;
+static void lower_dense(Lowering & to, const FfnPlan & plan, GluArgs up) {
+    up.hidden = plan.dense[2].data ? up.hidden : plan.merge.out;
+    if (!to.try_add(tiles::MatvecArgs{
+            up.input, {plan.dense[0], plan.dense[1]}, {{up.hidden}}, plan.constant, plan.activation})) {
+        to.add(up);
     }
-    MatvecArgs up{{plan.x, plan.dense[0].width, plan.norm}, {plan.dense[0], plan.dense[1]}, {{hidden}}};
-    MatvecArgs down{{hidden, plan.dense[2].width}, {plan.dense[2]}, {plan.merge}};
-    up.constant = down.constant = plan.constant;
-    up.gated = true;
-    matvec(launch.queue, up);
-    matvec(launch.queue, down);
-    return true;
+    if (plan.dense[2].data) {
+        MatvecArgs down{{up.hidden, plan.dense[2].width}, {}, {plan.merge}};
+        down.constant = plan.constant;
+        down.add(plan.dense[2]);
+        add_matvec(to, down, false);
+    }
 }
 
-static bool run_experts(const Launch & launch, const FfnPlan & plan) {
-    const int slots = plan.gating.slots, width = plan.routed[0].width;
-    RouterArgs router{{plan.x, width, plan.norm}, plan.router, plan.gating.experts, nullptr, nullptr, plan.constant};
-    MoeGluArgs up{{plan.x, width},
-                  {plan.dense[0], plan.dense[1]},
-                  {plan.routed[0], plan.routed[1]},
-                  plan.routed[2].scale,
-                  plan.gating,
-                  nullptr,
-                  plan.given.ids,
-                  plan.given_weights};
+static void lower_routed(Lowering & to, const FfnPlan & plan, GluArgs up) {
+    const int slots = plan.gating.slots;
+    const auto &dense = plan.dense, &routed = plan.routed;
+    if (plan.router.weights.data) {
+        RouterArgs router{up.input, plan.router, nullptr, to.scratch.take<char>(up.input.layout.bytes), plan.constant};
+        up.route.logits = router.logits = to.scratch.take<float>(router.rows());
+        up.input.prepared = router.prepared;
+        to.add(router);
+    }
+    tiles::Slot * chosen = to.scratch.take<tiles::Slot>(slots + 1);
+    if (to.try_add(
+            tiles::GluArgs{up.input,
+                           {dense[0], dense[1]},
+                           {routed[0], routed[1]},
+                           plan.activation,
+                           up.route,
+                           {dense[2].scale, routed[2].scale},
+                           chosen,
+                           up.hidden,
+                           plan.constant},
+            tiles::DownArgs{up.hidden, chosen, slots, dense[2], routed[2], plan.rescale, plan.merge, plan.constant})) {
+        return;
+    }
+    RouteSource route = up.route;
+    if (!plan.router.weights.data) {
+        route.ids = up.kept_ids = to.scratch.take<int32_t>(slots);
+        route.weights = up.kept_weights = to.scratch.take<float>(slots);
+    }
+    to.add(up);
+    to.add(DownArgs{up.hidden, dense[2], routed[2], route, plan.rescale, plan.merge});
+}
+
+void lower(Lowering & to, const FfnPlan & plan) {
+    const int slots = plan.gating.slots;
+    GluArgs up{{plan.x, (slots ? plan.routed : plan.dense)[0].width, plan.norm, plan.normed}, {}, plan.activation};
+    up.route = {plan.gating, nullptr, plan.router.shared_gate != nullptr, plan.given.ids, plan.given_weights};
+    up.hidden = to.scratch.take<float>(plan.dense[0].rows + slots * plan.routed[0].rows);
     up.constant = plan.constant;
-    if (!launch.allocate([&](Carver & carver) {
-            router.logits = carver.take<float>(plan.gating.experts);
-            router.quantized = carver.take<Q8Block>(width / kBlockValues);
-            up.route = carver.take<Route>(1);
-            up.hidden = carver.take<float>(plan.dense[0].rows + slots * plan.routed[0].rows);
-        })) {
-        return false;
+    for (const Weights * weights : {plan.dense, plan.dense + 1, plan.routed, plan.routed + 1}) {
+        if (weights->data) {
+            up.share.add(*weights, weights == plan.routed || weights == plan.routed + 1 ? slots : 0,
+                         up.input.layout.place(*weights));
+        }
     }
-    if (plan.router.data) {
-        route(launch.queue, router);
-        up.input.quantized = router.quantized;
-        up.logits = router.logits;
-    }
-    moe_glu(launch.queue, up);
-    moe_down(launch.queue,
-             {up.hidden, up.route, slots, plan.routed[2], plan.dense[2], plan.rescale, plan.merge, plan.constant});
-    return true;
-}
-
-bool run(const Launch & launch, const FfnPlan & plan) {
-    return plan.gating.slots ? run_experts(launch, plan) : run_dense(launch, plan);
+    slots ? lower_routed(to, plan, up) : lower_dense(to, plan, up);
 }
 
 } // namespace flashrt::one_token

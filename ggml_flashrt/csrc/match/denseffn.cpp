@@ -1,4 +1,4 @@
-// denseffn: norm, gate, up, SwiGLU, down and the residual.
+// denseffn: norm, gate, up, activation, down and the residual. It ends with the activation if down is left to stock.
 #include "match/matchers.h"
 #include "match/parts.h"
 
@@ -7,24 +7,31 @@ namespace flashrt {
 bool match_denseffn(Walk & walk, Plan & plan) {
     const auto norm = take_norm(walk);
     const auto glu = take_glu(walk, GGML_OP_MUL_MAT, norm ? norm->out : nullptr);
-    const auto down = glu ? take_lone_projection(walk, GGML_OP_MUL_MAT, glu->out) : std::nullopt;
-    if (!down || down->tokens != glu->gate.tokens || (norm && ggml_nrows(norm->in) != down->tokens)) {
+    if (!glu || (norm && ggml_nrows(norm->in) != glu->gate.tokens)) {
         return false;
     }
-    const MergePart merged = take_merge(walk, down->out);
+    Tensor in = norm ? norm->in : glu->gate.in;
+    const auto down = take_lone_projection(walk, GGML_OP_MUL_MAT, glu->out);
+    if (down ? down->tokens != glu->gate.tokens : walk.site().fp8) {
+        return false;
+    }
+    if (!down && glu->gate.tokens == 1 && (overlap(glu->out, in) || (norm && overlap(glu->out, norm->weight)))) {
+        return walk.decline("the output overwrites an operand");
+    }
+    const MergePart merged = down ? take_merge(walk, down->out) : MergePart{glu->out, {data_of(glu->out)}};
 
     FfnPlan ffn{};
-    ffn.tokens = down->tokens;
-    ffn.x = data_of(norm ? norm->in : glu->gate.in);
+    ffn.tokens = glu->gate.tokens;
+    ffn.x = data_of(in);
     ffn.norm = norm ? norm->norm : Norm{};
     ffn.dense[0] = glu->gate.matrix;
-    ffn.dense[1] = glu->up.matrix;
-    ffn.dense[2] = down->matrix;
+    ffn.dense[1] = glu->up;
+    ffn.dense[2] = down ? down->matrix : Weights{};
+    ffn.activation = glu->activation;
     ffn.merge = merged.merge;
-    ffn.constant = glu->gate.constant && glu->up.constant && down->constant && (!norm || is_constant(norm->weight));
+    ffn.constant = glu->constant && (!down || down->constant) && (!norm || is_constant(norm->weight));
     plan = ffn;
-    return fits_stream(walk, ffn.dense[0].width, ffn.norm, 2) && fits_stream(walk, ffn.dense[2].width, {}) &&
-           walk.seal({merged.out});
+    return walk.seal({merged.out});
 }
 
 } // namespace flashrt

@@ -1,5 +1,7 @@
 #include "match/join_heads.h"
 
+#include <algorithm>
+
 namespace flashrt {
 
 // The row of a projection's cache that attention sees as cell 0, if it reads that cache row by row.
@@ -12,13 +14,13 @@ static std::optional<int64_t> first_row(const HeadOps & ops, const KvCache & cac
     return offset / row_bytes;
 }
 
-std::optional<JoinedHeads> join_heads(const NormedPlan & normed, const AttentionArgs & attention, Tensor node) {
+std::optional<JoinedHeads> join_heads(const NormedPlan & normed, const AttentionPlan & attention, Tensor node) {
     const int size = attention.head_size;
     const auto overwritten = [&](const void * input) {
         return input >= attention.out && input < attention.out + attention.heads * size;
     };
-    JoinedHeads joined{{attention}, {}};
-    HeadsArgs & heads = joined.attention.unfinished;
+    JoinedHeads joined{attention};
+    HeadsPlan & heads = joined.heads;
     heads.constant = normed.constant;
     for (int role = 0; role < 3; ++role) {
         Tensor source = node->src[role]->view_src ? node->src[role]->view_src : node->src[role];
@@ -40,7 +42,7 @@ std::optional<JoinedHeads> join_heads(const NormedPlan & normed, const Attention
         }
         ops.head_size = size;
         if (role) {
-            joined.attention.first_rows[role - 1] = *row;
+            joined.first_rows[role - 1] = *row;
         }
     }
     return joined;

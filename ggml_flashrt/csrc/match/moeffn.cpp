@@ -1,8 +1,8 @@
 // moeffn, with its stage router: routed and shared experts, their weighted sum, and the residual.
 #include "ggml-impl.h"
-#include "kernels/matvec/matvec.h"
 #include "match/matchers.h"
 #include "match/router.h"
+#include "match/stock_rules.h"
 
 namespace flashrt {
 namespace {
@@ -11,17 +11,14 @@ namespace {
 Tensor take_rescale(Walk & walk, Tensor & hidden, Rescale & rescale) {
     Walk ahead = walk;
     Tensor value = hidden;
-    const auto step = [&](ggml_op op) { return value = value ? ahead.take(op, value) : nullptr; };
-    const auto unary = [&](ggml_unary_op op) {
-        return value = step(GGML_OP_UNARY) && ggml_get_unary_op(value) == op ? value : nullptr;
-    };
+    const auto step = [&](auto op) { return value = value ? ahead.take(op, value) : nullptr; };
 
-    unary(GGML_UNARY_OP_ABS);
+    step(GGML_UNARY_OP_ABS);
     Tensor pool = step(GGML_OP_POOL_1D), to_ratio = step(GGML_OP_SCALE);
     step(GGML_OP_LOG);
     Tensor to_log2 = step(GGML_OP_SCALE);
-    unary(GGML_UNARY_OP_CEIL);
-    Tensor clamp = step(GGML_OP_CLAMP), to_exponent = step(GGML_OP_SCALE), factor = unary(GGML_UNARY_OP_EXP);
+    step(GGML_UNARY_OP_CEIL);
+    Tensor clamp = step(GGML_OP_CLAMP), to_exponent = step(GGML_OP_SCALE), factor = step(GGML_UNARY_OP_EXP);
     Tensor quotient = factor ? ahead.take(GGML_OP_DIV, hidden) : nullptr;
     if (!quotient || quotient->src[0] != hidden || quotient->src[1] != factor || factor->ne[0] != 1 ||
         ggml_nelements(factor) != ggml_nrows(hidden) || ggml_get_op_params_i32(pool, 0) != GGML_OP_POOL_MAX ||
@@ -47,7 +44,7 @@ Tensor take_rescale(Walk & walk, Tensor & hidden, Rescale & rescale) {
 // Takes experts * factor * weights and the sum over slots. Returns the sum, and sets `weights`.
 Tensor take_weighted_sum(Walk & walk, const ProjectionPart & down, Tensor factor, Tensor & weights) {
     // Stock's fused sum takes one factor before the weights: the rescale's, or a scale that the product left to it.
-    if (factor && !down.scale_fused) {
+    if ((factor || down.matrix.bias) && !down.scale_fused) {
         return nullptr;
     }
     const int first = down.scale_fused ? walk.next() : walk.last();
@@ -77,50 +74,45 @@ Tensor take_weighted_sum(Walk & walk, const ProjectionPart & down, Tensor factor
         }
         sum = add;
     }
-    return sum && slots <= kMaxSlots && (!walk.site().exact || walk.stock_fuses(first, {sum})) ? sum : nullptr;
+    return sum && slots <= kMaxSlots && (!walk.exact() || walk.stock_fuses(first, {sum})) ? sum : nullptr;
+}
+
+// Takes `out` times the sigmoid of one more logit of the router's input, and returns that logit's weights.
+Tensor take_shared_gate(Walk & walk, const RouterPart & router, Tensor & out) {
+    Walk ahead = walk;
+    Tensor logit = ahead.take(GGML_OP_MUL_MAT), weight = logit ? logit->src[0] : nullptr;
+    Tensor sigmoid = logit ? ahead.take(GGML_UNARY_OP_SIGMOID, logit) : nullptr;
+    Tensor mul = sigmoid ? ahead.take(GGML_OP_MUL, out) : nullptr;
+    if (!mul || mul->src[0] != out || mul->src[1] != sigmoid || logit->src[1] != router.norm.out ||
+        !ggml_are_same_shape(sigmoid, logit) || router.router.norm_weight ||
+        weight->type != router.router.weights.format || ggml_nrows(weight) != 1 || !ggml_is_contiguous(weight) ||
+        !is_aligned(weight)) {
+        return nullptr;
+    }
+    walk = ahead;
+    out = mul;
+    return weight;
 }
 
 // Takes the shared expert and its ADD to `sum`, which moves on. The host may have moved its GLU up: that is `glu`.
-std::optional<ProjectionPart> take_shared(Walk & walk, Tensor in, std::optional<GluPart> & glu, Tensor & sum) {
+void take_shared(Walk & walk, Tensor in, const std::optional<RouterPart> & router, std::optional<GluPart> glu,
+                 Tensor & sum, FfnPlan & ffn) {
     Walk ahead = walk;
-    const auto found = glu ? glu : take_glu(ahead, GGML_OP_MUL_MAT, in);
-    const auto down = found ? take_lone_projection(ahead, GGML_OP_MUL_MAT, found->out) : std::nullopt;
+    glu = glu ? glu : take_glu(ahead, GGML_OP_MUL_MAT, in);
+    const auto down = glu ? take_lone_projection(ahead, GGML_OP_MUL_MAT, glu->out) : std::nullopt;
+    Tensor out = down ? down->out : nullptr, gate = down && router ? take_shared_gate(ahead, *router, out) : nullptr;
     Tensor add = down ? ahead.take(GGML_OP_ADD) : nullptr;
-    if (!add || other_operand(add, sum) != down->out || !ggml_are_same_shape(sum, down->out) || down->matrix.bias) {
-        return {};
+    if (!add || other_operand(add, sum) != out || !ggml_are_same_shape(sum, out) ||
+        !(glu->activation == ffn.activation)) {
+        return;
     }
+    ffn.dense[0] = glu->gate.matrix;
+    ffn.dense[1] = glu->up;
+    ffn.dense[2] = down->matrix;
+    ffn.router.shared_gate = data_of<uint8_t>(gate);
+    ffn.constant &= glu->constant && down->constant && is_constant(gate);
     walk = ahead;
-    glu = found;
     sum = add;
-    return down;
-}
-
-// Stock's MMQ splits rows among SMs, which changes their sums, unless its tiles fill nine tenths of their waves. Nine
-// waves do. It has a tile for 128 rows of each expert, and more for the pairs, of which a tile takes fewer than twice
-// an expert's share.
-bool stock_sums_rows_whole(const FfnPlan & ffn, const Device & device) {
-    const int pairs = ffn.tokens * ffn.given.slots, experts = ffn.given.experts;
-    const int columns = experts + pairs / std::clamp(2 * ceil_div(pairs, experts), 8, 128);
-    return columns * ceil_div(std::min(ffn.routed[0].rows, ffn.routed[2].rows), 128) >= 9 * device.sm_count;
-}
-
-bool fits(const Walk & walk, const FfnPlan & ffn) {
-    if (ffn.tokens > 1 && walk.site().exact && !stock_sums_rows_whole(ffn, walk.site().device)) {
-        return walk.decline("the experts are so few or small that stock may split their rows");
-    }
-    if (ffn.tokens > 1 && walk.site().exact && (ffn.routed[0].bias || ffn.routed[1].bias)) {
-        return walk.decline("the experts have biases");
-    }
-    if (ffn.tokens > 1) {
-        return ffn.routed[2].rows % 4 == 0 || walk.decline("the output rows do not come in fours");
-    }
-    const one_token::MoeDownArgs down{nullptr, nullptr, ffn.gating.slots, ffn.routed[2], ffn.dense[2]};
-    const one_token::RouterArgs router{{nullptr, ffn.routed[0].width, ffn.norm}, ffn.router};
-    const Device & device = walk.site().device;
-    const one_token::MoeGluShape glu(device, ffn.routed[0].width, ffn.dense[0].rows, ffn.routed[0].rows,
-                                     ffn.gating.slots);
-    return (glu.fits && std::max(down.shared_bytes(), router.shared_bytes()) <= device.shared_bytes) ||
-           walk.decline("the experts' rows do not fit in shared memory");
 }
 
 } // namespace
@@ -135,31 +127,30 @@ bool match_moeffn(Walk & walk, Plan & plan) {
     FfnPlan ffn{};
     Tensor in = glu->gate.in, hidden = glu->out, weights = nullptr;
     // Stock splits the rows of a dense product for many tokens, so its bits need its own kernel.
-    const bool routed_only = walk.site().exact && glu->gate.tokens > 1;
-    auto shared_glu = routed_only ? std::nullopt : take_glu(walk, GGML_OP_MUL_MAT, in);
+    const bool routed_only = walk.exact() && glu->gate.tokens > 1;
+    const auto shared_glu = routed_only ? std::nullopt : take_glu(walk, GGML_OP_MUL_MAT, in);
     Tensor factor = take_rescale(walk, hidden, ffn.rescale);
     const auto down = take_projection(walk, GGML_OP_MUL_MAT_ID, hidden);
-    if (!down || down->in != hidden || down->ids != glu->gate.ids || down->matrix.bias) {
-        return walk.decline("no plain NVFP4 down projection follows the experts' GLU");
+    // The rescale would not cancel around a bias.
+    if (!down || down->in != hidden || down->ids != glu->gate.ids || (factor && down->matrix.bias)) {
+        return walk.decline("no down projection that we take follows the experts' activation");
     }
     Tensor sum = take_weighted_sum(walk, *down, factor, weights);
     if (!sum || !(router ? origin(weights) == router->weights : walk.precedes(weights))) {
         return walk.decline("the experts' sum is not one that stock fuses");
     }
-    const auto shared_down = routed_only ? std::nullopt : take_shared(walk, in, shared_glu, sum);
-    const MergePart merged = take_merge(walk, sum);
 
     ffn.tokens = down->tokens;
     ffn.given = down->given;
     ffn.routed[0] = glu->gate.matrix;
-    ffn.routed[1] = glu->up.matrix;
+    ffn.routed[1] = glu->up;
     ffn.routed[2] = down->matrix;
-    ffn.merge = merged.merge;
-    ffn.constant = true; // routed weights are never read before the wait
+    ffn.activation = glu->activation;
+    ffn.constant = true; // routed weights are never read before the first kernel's wait
     if (router) {
         ffn.x = data_of(router->norm.in);
         ffn.norm = router->norm.norm;
-        ffn.router = router->matrix;
+        ffn.router = router->router;
         ffn.gating = router->gating;
         ffn.constant = router->constant;
     } else {
@@ -168,14 +159,23 @@ bool match_moeffn(Walk & walk, Plan & plan) {
         ffn.gating.slots = ffn.given.slots;
         ffn.given_weights = data_of(weights);
     }
-    if (shared_down) {
-        ffn.dense[0] = shared_glu->gate.matrix;
-        ffn.dense[1] = shared_glu->up.matrix;
-        ffn.dense[2] = shared_down->matrix;
-        ffn.constant &= shared_glu->gate.constant && shared_glu->up.constant && shared_down->constant;
+    if (!routed_only) {
+        take_shared(walk, in, router, shared_glu, sum, ffn);
+    } else if (!stock_sums_rows_whole(ffn, walk.site().device)) {
+        return walk.decline("the experts are so few or small that stock may split their rows");
     }
-    plan = routed_only ? Plan(ExactExpertsPlan{ffn}) : Plan(ffn);
-    return fits(walk, ffn) && walk.seal({merged.out});
+    const MergePart merged = take_merge(walk, sum);
+    ffn.merge = merged.merge;
+
+    // The first kernel writes the normed rows, if other nodes read them too.
+    const NormPart norm = router.value_or(RouterPart{}).norm;
+    Tensor normed = norm.out && walk.escapes(norm.out) ? norm.out : nullptr;
+    if (overlap(normed, norm.in) || overlap(normed, merged.out) || overlap(normed, merged.residual)) {
+        return walk.decline("the normed rows overwrite an operand or the output");
+    }
+    ffn.normed = data_of(normed);
+    plan = ffn;
+    return walk.seal({merged.out, normed});
 }
 
 } // namespace flashrt

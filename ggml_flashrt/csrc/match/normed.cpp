@@ -58,8 +58,8 @@ bool take_rope(Walk & walk, Lane & lane, int tokens) {
 
 bool take_store(Walk & walk, Lane & lane, int tokens) {
     Tensor node = walk.peek(GGML_OP_SET_ROWS);
-    if (!node || origin(node->src[0]) != lane.out || node->type != GGML_TYPE_F16 || node->ne[0] != lane.rows ||
-        node->nb[0] != sizeof(ggml_fp16_t) || node->ne[2] * node->ne[3] != 1) {
+    if (!node || origin(node->src[0]) != lane.out || !walk.site().stores_to(node->type) || node->ne[0] != lane.rows ||
+        node->nb[0] != ggml_type_size(node->type) || node->ne[2] * node->ne[3] != 1) {
         return false;
     }
     Tensor rows = node->src[1];
@@ -68,6 +68,7 @@ bool take_store(Walk & walk, Lane & lane, int tokens) {
     }
     lane.ops.cache_rows = data_of<int64_t>(rows);
     lane.ops.cache_row_bytes = node->nb[1];
+    lane.ops.cache_type = node->type;
     lane.out = node;
     lane.inputs.push_back(rows);
     walk.advance();
@@ -95,7 +96,7 @@ bool take_head_norm(Walk & walk, Lane & lane, int tokens) {
         Walk stored = ahead;
         Lane with_store = next;
         const bool adjacent = ahead.last() == normed + 1;
-        next.ops.fused = walk.site().exact && adjacent &&
+        next.ops.fused = walk.exact() && adjacent &&
                          (ahead.stock_fuses(walk.next(), {next.out}) ||
                           (take_store(stored, with_store, tokens) && stored.last() == normed + 3 &&
                            stored.stock_fuses(walk.next(), {with_store.out})));
@@ -117,6 +118,15 @@ int copy_size(int rows) {
         --size;
     }
     return size;
+}
+
+// Whether the logits follow from these rows, at most through a scale or a soft cap.
+bool leads_to_output(Walk walk, Tensor rows) {
+    while (rows && !(rows->flags & GGML_TENSOR_FLAG_OUTPUT)) {
+        Tensor scaled = walk.take(GGML_OP_SCALE, rows);
+        rows = scaled ? scaled : walk.take(GGML_UNARY_OP_TANH, rows);
+    }
+    return rows;
 }
 
 bool match_normed(Walk & walk, Plan & plan, bool is_head) {
@@ -148,8 +158,7 @@ bool match_normed(Walk & walk, Plan & plan, bool is_head) {
             normed.has_heads |= grew;
         }
     }
-    if (lanes.empty() || is_head != bool(lanes[0].out->flags & GGML_TENSOR_FLAG_OUTPUT) ||
-        !fits_stream(walk, norm->in->ne[0], norm->norm)) {
+    if (lanes.empty() || is_head != leads_to_output(walk, lanes[0].out)) {
         return false;
     }
 
@@ -178,6 +187,10 @@ bool match_normed(Walk & walk, Plan & plan, bool is_head) {
             }
         }
     }
+    // With heads, only a later kernel writes the projections' outputs.
+    normed.overwrites_input = std::any_of(written.begin(), written.end(), [&](Tensor out) {
+        return (out == norm->out || !normed.has_heads) && (overlap(out, norm->in) || overlap(out, norm->weight));
+    });
     normed.heads.tokens = normed.tokens;
     normed.heads.constant = normed.constant;
     plan = normed;
@@ -207,7 +220,7 @@ bool match_heads(Walk & walk, Plan & plan) {
         return walk.decline("the output overwrites an operand");
     }
     lane.ops.out = lane.out->data;
-    plan = HeadsArgs{{data_of(in)}, {int(in->ne[1])}, {lane.ops}, tokens, lane.constant};
+    plan = HeadsPlan{{data_of(in)}, {int(in->ne[1])}, {lane.ops}, tokens, lane.constant};
     return walk.seal({lane.out});
 }
 

@@ -3,8 +3,7 @@
 #include <climits>
 
 #include "ggml-impl.h"
-#include "kernels/matmul/matmul.h"
-#include "kernels/matvec/matvec.h"
+#include "match/stock_rules.h"
 
 namespace flashrt {
 
@@ -12,17 +11,12 @@ Affine affine_of(Tensor scale) {
     return {ggml_get_op_params_f32(scale, 0), ggml_get_op_params_f32(scale, 1)};
 }
 
-bool fits_stream(const Walk & walk, int width, Norm norm, int sides) {
-    return walk.site().most_tokens > 1 ||
-           one_token::most_tile_rows(walk.site().device, {nullptr, width, norm}, sides, 2) ||
-           walk.decline("the input row does not fit in shared memory");
-}
-
-std::optional<NormPart> take_norm(Walk & walk, Tensor source) {
+std::optional<NormPart> take_norm(Walk & walk, Tensor source, bool may_scale) {
     Walk ahead = walk;
     Tensor norm = ahead.take(GGML_OP_RMS_NORM, source);
-    Tensor mul = norm ? ahead.take(GGML_OP_MUL, norm) : nullptr;
-    if (!mul || mul->src[0] != norm) {
+    Tensor scale = norm && may_scale ? ahead.take(GGML_OP_SCALE, norm) : nullptr, scaled = scale ? scale : norm;
+    Tensor mul = norm ? ahead.take(GGML_OP_MUL, scaled) : nullptr;
+    if (!mul || mul->src[0] != scaled || (scale && affine_of(scale).offset != 0.0f)) {
         return {};
     }
     Tensor in = norm->src[0], weight = mul->src[1];
@@ -32,7 +26,13 @@ std::optional<NormPart> take_norm(Walk & walk, Tensor source) {
         return {};
     }
     walk = ahead;
-    return NormPart{in, weight, mul, {data_of(weight), ggml_get_op_params_f32(norm, 0)}};
+    return NormPart{
+        in, weight, mul, {data_of(weight), ggml_get_op_params_f32(norm, 0)}, scale ? affine_of(scale).factor : 1.0f};
+}
+
+Weights weights_of(Tensor weight) {
+    return {data_of<uint8_t>(weight), nullptr,      nullptr,           int(weight->ne[0]),
+            int(weight->ne[1]),       weight->type, int(weight->nb[1])};
 }
 
 static bool is_plain_product(Tensor product) {
@@ -44,7 +44,7 @@ static bool is_plain_product(Tensor product) {
     if (product->op == GGML_OP_MUL_MAT) {
         return weight->ne[2] == 1 && in->ne[2] == 1;
     }
-    return weight->nb[2] % 16 == 0 && ids->nb[0] == sizeof(int32_t) && (in->ne[1] == 1 || in->ne[1] == ids->ne[0]);
+    return ids->nb[0] == sizeof(int32_t) && (in->ne[1] == 1 || in->ne[1] == ids->ne[0]);
 }
 
 // Takes the nodes that multiply `out` by its matrix's scale, and returns that scale.
@@ -73,7 +73,7 @@ static Tensor take_scale(Walk & walk, Tensor & out) {
     return scale;
 }
 
-static Tensor take_bias(Walk & walk, Tensor product, Tensor & out) {
+Tensor take_bias(Walk & walk, Tensor product, Tensor & out) {
     Walk ahead = walk;
     Tensor ids = product->src[2];
     Tensor add = ahead.take(ids ? GGML_OP_ADD_ID : GGML_OP_ADD, out);
@@ -94,54 +94,55 @@ static Tensor take_bias(Walk & walk, Tensor product, Tensor & out) {
 static const Fp8Product * find_fp8(const Site & site, Tensor product) {
     Tensor weight = product->src[0];
     const bool suits = product->op == GGML_OP_MUL_MAT && site.device.wgmma && product->ne[1] >= site.least_fp8_tokens &&
-                       is_constant(weight) && weight->ne[0] % kBlockValues == 0 && weight->ne[1] % 4 == 0;
-    return suits && site.fp8_of && !site.exact ? site.fp8_of(weight) : nullptr;
+                       is_constant(weight) && weight->ne[1] % 4 == 0;
+    return suits && site.fp8_of && site.level != Level::exact ? site.fp8_of(weight) : nullptr;
 }
 
-bool round_input_alike(const Matrix & one, const Matrix & other) {
+bool round_input_alike(const Weights & one, const Weights & other) {
     return one.fp8_input().inverse == other.fp8_input().inverse;
 }
 
 std::optional<ProjectionPart> take_projection(Walk & walk, ggml_op op, Tensor source) {
     Walk ahead = walk;
     Tensor product = ahead.take(op);
-    const ggml_type type = product ? product->src[0]->type : GGML_TYPE_COUNT;
-    const bool is_16_bit = type == GGML_TYPE_F16 || type == GGML_TYPE_BF16;
-    if (!(type == GGML_TYPE_NVFP4 || (is_16_bit && walk.site().fp8)) ||
-        (source && origin(product->src[1]) != origin(source))) {
+    if (!product || (source && origin(product->src[1]) != origin(source)) || !walk.takes_tokens(tokens_of(product))) {
         return {};
     }
     Tensor weight = product->src[0], ids = product->src[2], out = product;
-    const int tokens = product->ne[op == GGML_OP_MUL_MAT ? 1 : 2];
-    if (!walk.takes_tokens(tokens)) {
+    // Floats that are not the model's are a cache or a rotation.
+    if ((!ggml_is_quantized(weight->type) && !is_constant(weight)) || is_rotation(product)) {
         return {};
     }
     if (!is_plain_product(product)) {
         walk.decline("an operand is strided, broadcast or misaligned");
         return {};
     }
-    const Fp8Product * fp8 = find_fp8(walk.site(), product);
-    if (walk.site().fp8 != (fp8 != nullptr)) {
+    const Site & site = walk.site();
+    const int tokens = tokens_of(product);
+    Weights weights = weights_of(weight);
+    weights.fp8 = find_fp8(site, product);
+    weights.half_sums = weight->type == GGML_TYPE_F16;
+    if (site.fp8 != (weights.fp8 != nullptr)) {
         return {};
     }
-    if (batched::is_wide(tokens) && (!walk.site().device.wgmma || weight->ne[1] % 4 || weight->ne[2] > INT16_MAX)) {
-        walk.decline("the prefill matmul needs Hopper, and rows in fours");
-        return {};
-    }
-    if (tokens > 1 && !batched::is_wide(tokens) && !fp8 &&
-        !batched::fits_matmul(walk.site().device, {nullptr, nullptr, nullptr, int(weight->ne[0])})) {
-        walk.decline("the rows do not fit in shared memory");
+    const char * reason = site.product_refusal(weights, tokens, site.level);
+    if (reason || (tokens == 1 && (reason = stock_leaves_vector_order(product, site.device)))) {
+        walk.decline(reason);
         return {};
     }
     Tensor scale = take_scale(ahead, out);
-    const bool scale_fused = !scale || !walk.site().exact || ahead.stock_fuses(walk.next(), {out});
+    const bool scale_fused =
+        !scale || !walk.exact() || (stock_fuses_scale(weight) && ahead.stock_fuses(walk.next(), {out}));
     Tensor bias = take_bias(ahead, product, out);
+    weights.scale = data_of(scale);
+    weights.bias = data_of(bias);
     walk = ahead;
     return ProjectionPart{
+        product,
         product->src[1],
         ids,
         out,
-        {data_of<uint8_t>(weight), data_of(scale), data_of(bias), int(weight->ne[0]), int(weight->ne[1]), fp8},
+        weights,
         ids ? GivenIds{data_of<int32_t>(ids), int(ids->nb[1] / sizeof(int32_t)), int(ids->ne[0]), int(weight->ne[2])}
             : GivenIds{},
         tokens,
@@ -156,8 +157,10 @@ std::optional<ProjectionPart> take_lone_projection(Walk & walk, ggml_op op, Tens
         return {};
     }
     Walk beyond = ahead;
-    const bool gates = walk.site().exact && take_projection(beyond, op, part->in) && beyond.peek(GGML_OP_GLU);
-    if (gates || !part->scale_fused) {
+    const bool gates = walk.exact() && take_projection(beyond, op, part->in) && beyond.peek(GGML_OP_GLU);
+    // An expert's scale that stock leaves out of the product may open its weighted sum.
+    const bool opens_sum = part->ids && ahead.peek(GGML_OP_MUL);
+    if (gates || (!part->scale_fused && (opens_sum || stock_fuses_scale(part->product->src[0])))) {
         walk.decline("stock fuses this product with what follows, and rounds otherwise");
         return {};
     }
@@ -165,28 +168,58 @@ std::optional<ProjectionPart> take_lone_projection(Walk & walk, ggml_op op, Tens
     return part;
 }
 
+static Activation activation_of(Tensor glu) {
+    switch (ggml_get_op_params_i32(glu, 1) ? GGML_GLU_OP_COUNT : ggml_get_glu_op(glu)) {
+    case GGML_GLU_OP_SWIGLU:
+        return {Activation::swiglu};
+    case GGML_GLU_OP_GEGLU:
+        return {Activation::geglu};
+    case GGML_GLU_OP_SWIGLU_OAI:
+        return {Activation::clamped_swiglu, ggml_get_op_params_f32(glu, 2), ggml_get_op_params_f32(glu, 3)};
+    default:
+        return {};
+    }
+}
+
+static std::optional<GluPart> take_gated(Walk & walk, int first, const ProjectionPart & gate) {
+    const auto up = take_projection(walk, gate.product->op, gate.in);
+    Tensor glu = up ? walk.take(GGML_OP_GLU, gate.out) : nullptr;
+    if (!glu || glu->src[0] != gate.out || glu->src[1] != up->out || gate.ids != up->ids ||
+        !round_input_alike(gate.matrix, up->matrix)) {
+        return {};
+    }
+    GluPart part{gate, up->matrix, activation_of(glu), glu, gate.constant && up->constant};
+    const bool fused = walk.exact() && stock_fuses_glu(walk, first, glu);
+    const char * reason = !part.activation.kind ? "no kernel has this kind of GLU"
+                          : walk.exact() ? stock_rounds_glu_otherwise(gate.matrix, part.up, part.activation, fused)
+                                         : nullptr;
+    if (reason) {
+        walk.decline(reason);
+        return {};
+    }
+    part.gate.matrix.half_sums &= !fused;
+    part.up.half_sums &= !fused;
+    return part;
+}
+
+static std::optional<GluPart> take_ungated(Walk & walk, const ProjectionPart & gate) {
+    Tensor relu = walk.take(GGML_UNARY_OP_RELU, gate.out), square = relu ? walk.take(GGML_OP_SQR, relu) : nullptr;
+    if (!square || !ggml_are_same_shape(square, gate.out) || (walk.exact() && gate.matrix.scale && gate.matrix.bias)) {
+        return {};
+    }
+    return GluPart{gate, {}, {Activation::relu_squared}, square, gate.constant};
+}
+
 std::optional<GluPart> take_glu(Walk & walk, ggml_op op, Tensor source) {
     Walk ahead = walk;
     const auto gate = take_projection(ahead, op, source);
-    const auto up = gate ? take_projection(ahead, op, gate->in) : std::nullopt;
-    Tensor glu = up ? ahead.take(GGML_OP_GLU, gate->out) : nullptr;
-    if (!glu || glu->src[0] != gate->out || glu->src[1] != up->out || gate->ids != up->ids ||
-        !round_input_alike(gate->matrix, up->matrix)) {
-        return {};
+    const auto glu = !gate            ? std::nullopt
+                     : ahead.peek(op) ? take_gated(ahead, walk.next(), *gate)
+                                      : take_ungated(ahead, *gate);
+    if (glu) {
+        walk = ahead;
     }
-    if (ggml_get_glu_op(glu) != GGML_GLU_OP_SWIGLU || ggml_get_op_params_i32(glu, 1)) {
-        walk.decline("the GLU is not SwiGLU");
-        return {};
-    }
-    // The kernel forms fma(sum, scale, bias), which stock does only in its fused kernel.
-    const auto both = [](const ProjectionPart & part) { return part.matrix.scale && part.matrix.bias; };
-    if (walk.site().exact && (both(*gate) || both(*up)) &&
-        !(both(*gate) && both(*up) && gate->in == up->in && ahead.stock_fuses(walk.next(), {glu}))) {
-        walk.decline("stock rounds between scale and bias here");
-        return {};
-    }
-    walk = ahead;
-    return GluPart{*gate, *up, glu};
+    return glu;
 }
 
 MergePart take_merge(Walk & walk, Tensor branch) {
@@ -201,7 +234,7 @@ MergePart take_merge(Walk & walk, Tensor branch) {
         return {branch, {data_of(branch), nullptr, false, {}}};
     }
     walk = ahead;
-    return {add, {data_of(add), data_of(residual), scale != nullptr, scale ? affine_of(scale) : Affine{}}};
+    return {add, {data_of(add), data_of(residual), scale != nullptr, scale ? affine_of(scale) : Affine{}}, residual};
 }
 
 } // namespace flashrt

@@ -8,20 +8,24 @@
 
 namespace flashrt {
 
-// RMS_NORM and MUL.
+// RMS_NORM and MUL. With `may_scale`, a SCALE may lie between them.
 struct NormPart {
     Tensor in, weight, out;
     Norm norm;
+    float gain;
 };
-std::optional<NormPart> take_norm(Walk & walk, Tensor source = nullptr);
+std::optional<NormPart> take_norm(Walk & walk, Tensor source = nullptr, bool may_scale = false);
 
 // Whether two products can share a staged input. A calibration gives the same scale to those that read the same.
-bool round_input_alike(const Matrix & one, const Matrix & other);
+bool round_input_alike(const Weights & one, const Weights & other);
 
-// An NVFP4 or FP8 MUL_MAT or MUL_MAT_ID, then its `.scale` and its bias where it has them.
+// The weights of a product, without a scale or a bias.
+Weights weights_of(Tensor weight);
+
+// A MUL_MAT or MUL_MAT_ID that a kernel can take, then its `.scale` and its bias where it has them.
 struct ProjectionPart {
-    Tensor in, ids, out;
-    Matrix matrix;
+    Tensor product, in, ids, out;
+    Weights matrix;
     GivenIds given;
     int tokens;
     bool constant;    // weights, scale and bias
@@ -29,13 +33,19 @@ struct ProjectionPart {
 };
 std::optional<ProjectionPart> take_projection(Walk & walk, ggml_op op, Tensor source = nullptr);
 
+// Takes the ADD or ADD_ID of a model's bias to `out`, which moves on.
+Tensor take_bias(Walk & walk, Tensor product, Tensor & out);
+
 // A projection that stands alone in stock too, so that its scale and bias round as ours do.
 std::optional<ProjectionPart> take_lone_projection(Walk & walk, ggml_op op, Tensor source = nullptr);
 
-// Gate and up projections of one input, and SwiGLU.
+// Gate and up projections of one input and their GLU, or one projection and an activation of one argument.
 struct GluPart {
-    ProjectionPart gate, up;
+    ProjectionPart gate;
+    Weights up;
+    Activation activation;
     Tensor out;
+    bool constant;
 };
 std::optional<GluPart> take_glu(Walk & walk, ggml_op op, Tensor source);
 
@@ -43,12 +53,10 @@ std::optional<GluPart> take_glu(Walk & walk, ggml_op op, Tensor source);
 struct MergePart {
     Tensor out;
     Merge merge;
+    Tensor residual = nullptr;
 };
 MergePart take_merge(Walk & walk, Tensor branch);
 
 Affine affine_of(Tensor scale);
-
-// Whether a one-token kernel can hold an input row of this width beside rows of `sides` matrices. Declines if not.
-bool fits_stream(const Walk & walk, int width, Norm norm, int sides = 1);
 
 } // namespace flashrt

@@ -13,15 +13,9 @@ static bool match_projection(Walk & walk, Plan & plan, ggml_op op, bool with_res
     if (with_residual && !merged.merge.residual) {
         return false;
     }
-    if (!fits_stream(walk, part->matrix.width, {})) {
-        return false;
-    }
     const bool overwrites_input = overlap(merged.out, part->in);
     if (part->ids && part->tokens == 1 && (overwrites_input || overlap(merged.out, part->ids))) {
         return walk.decline("the output overwrites an operand");
-    }
-    if (part->tokens > 1 && part->given.slots > 32) {
-        return walk.decline("a token has more than 32 experts");
     }
     plan = ProjectionPlan{part->tokens,     data_of(part->in), part->ids && part->in->ne[1] > 1,
                           part->matrix,     part->given,       merged.merge,

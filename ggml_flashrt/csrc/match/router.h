@@ -6,8 +6,8 @@
 namespace flashrt {
 
 struct RouterPart {
-    NormPart norm;
-    RouterMatrix matrix;
+    NormPart norm; // of the experts' input
+    Router router;
     Gating gating;
     Tensor ids, weights;
     bool constant;

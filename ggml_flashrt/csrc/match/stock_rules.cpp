@@ -1,18 +1,55 @@
 #include "match/stock_rules.h"
 
+#include <algorithm>
+#include <cstdio>
+#include <cstring>
+
 #include "ggml-impl.h"
 
 namespace flashrt {
 
 constexpr int kMostRoutedVectorTokens = 8;
 
-// The product that `t` is the scaled and biased value of, and how many such steps lie between them.
-static std::pair<Tensor, int> product_behind(Tensor t) {
-    int steps = 0;
-    for (; t && (t->op == GGML_OP_MUL || t->op == GGML_OP_ADD || t->op == GGML_OP_ADD_ID); t = t->src[0]) {
-        ++steps;
+const char * stock_leaves_vector_order(Tensor product, const Device & device) {
+    const ggml_type type = product->src[0]->type;
+    const bool routed = product->op == GGML_OP_MUL_MAT_ID, is_fp4 = type == GGML_TYPE_NVFP4 || type == GGML_TYPE_MXFP4;
+    if (routed && !ggml_is_quantized(type) && type != GGML_TYPE_F8_E4M3) {
+        return "stock takes these experts on its tensor cores";
     }
-    return {t && is_product(t) ? t : nullptr, steps};
+    if (type == GGML_TYPE_F16 && ggml_prec_get_acc(product) != GGML_PREC_UNDEFINED) {
+        return "stock's precision for this product depends on what follows it";
+    }
+    const bool may_widen = device.compute_capability == 121 && !routed && ggml_is_quantized(type) && !is_fp4;
+    return may_widen ? "on this GPU stock may take eight warps for a row" : nullptr;
+}
+
+bool stock_fuses_scale(Tensor weight) {
+    return weight->type == GGML_TYPE_NVFP4 || weight->type == GGML_TYPE_F8_E4M3;
+}
+
+// The product that `t` is the scaled and biased value of, and the steps between them.
+struct Lane {
+    Tensor product = nullptr;
+    bool scaled = false, biased = false;
+};
+
+static Lane lane_behind(Tensor t) {
+    Lane lane;
+    if ((lane.biased = t && (t->op == GGML_OP_ADD || t->op == GGML_OP_ADD_ID))) {
+        t = t->src[0];
+    }
+    if ((lane.scaled = t && t->op == GGML_OP_MUL)) {
+        t = t->src[0];
+    }
+    lane.product = t && is_product(t) ? t : nullptr;
+    return lane;
+}
+
+bool stock_fuses_glu(const Walk & walk, int first, Tensor glu) {
+    const Lane gate = lane_behind(glu->src[0]), up = lane_behind(glu->src[1]);
+    return gate.product && up.product && gate.scaled == up.scaled && gate.biased == up.biased &&
+           gate.product->src[1] == up.product->src[1] && gate.product->src[0]->type == up.product->src[0]->type &&
+           (!gate.scaled || stock_fuses_scale(gate.product->src[0])) && walk.stock_fuses(first, {glu});
 }
 
 int end_of_stock_glu(Site site) {
@@ -28,11 +65,64 @@ int end_of_stock_glu(Site site) {
         }
     }
     Tensor glu = walk.take(GGML_OP_GLU);
-    const auto [gate, gate_steps] = product_behind(glu ? glu->src[0] : nullptr);
-    const auto [up, up_steps] = product_behind(glu ? glu->src[1] : nullptr);
-    const bool twins =
-        gate && up && gate_steps == up_steps && gate->src[1] == up->src[1] && gate->src[0]->type == up->src[0]->type;
-    return twins && walk.stock_fuses(site.first, {glu}) ? walk.last() : site.first;
+    return glu && stock_fuses_glu(walk, site.first, glu) ? walk.last() : site.first;
+}
+
+const char * stock_rounds_glu_otherwise(const Weights & gate, const Weights & up, const Activation & activation,
+                                        bool fused) {
+    if (((gate.scale && gate.bias) || (up.scale && up.bias)) && !(fused && gate.format == GGML_TYPE_NVFP4)) {
+        return "stock rounds between scale and bias here";
+    }
+    if (activation.kind == Activation::clamped_swiglu && !(activation.alpha == 1.702f && activation.limit == 7.0f)) {
+        return "stock's fused GLU ignores this slope and limit";
+    }
+    return nullptr;
+}
+
+bool stock_has_top_k(int experts) {
+    return (experts & (experts - 1)) == 0 || experts == 288 || experts == 384;
+}
+
+// It splits rows unless its tiles fill nine tenths of their waves. Nine waves do. It has a tile for 128 rows of each
+// expert, and more for the pairs, of which a tile takes fewer than twice an expert's share.
+bool stock_sums_rows_whole(const FfnPlan & ffn, const Device & device) {
+    const int pairs = ffn.tokens * ffn.given.slots, experts = ffn.given.experts;
+    const int columns = experts + pairs / std::clamp(2 * ceil_div(pairs, experts), 8, 128);
+    return columns * ceil_div(std::min(ffn.routed[0].rows, ffn.routed[2].rows), 128) >= 9 * device.sm_count;
+}
+
+SplittingKey splitting_key(const AttentionPlan & plan) {
+    return {plan.head_size, plan.heads,           plan.kv_heads,         plan.cells,  plan.queries,
+            plan.sequences, plan.rows != nullptr, plan.sinks != nullptr, plan.k.type, plan.v.type};
+}
+
+std::optional<Splitting> read_splitting(const StockLaunch & launch, const AttentionPlan & plan) {
+    if (launch.threads_x != 32 || launch.threads_y != 4) {
+        return Splitting{};
+    }
+    if (std::strstr(launch.name, "flash_attn_ext_vec")) {
+        return Splitting{Splitting::vector, launch.blocks_y};
+    }
+    const char * mma = std::strstr(launch.name, "flash_attn_ext_f16");
+    if (!mma) {
+        return Splitting{};
+    }
+    // The MMA kernel's template arguments start with two head sizes, then the queries and the heads in a tile.
+    int queries, heads;
+    if (std::sscanf(mma, "flash_attn_ext_f16ILi%*dELi%*dELi%dELi%dE", &queries, &heads) != 2) {
+        return {};
+    }
+    // It holds a tile of K and one of V at once, and a little more.
+    const auto has_tiles_of = [&](int cells) {
+        return heads > 1 && launch.shared_bytes / (cells * plan.head_size * sizeof(uint16_t)) == 2;
+    };
+    if (plan.queries == 1 && has_tiles_of(Splitting::kTileCells) && launch.blocks_x % plan.head_groups() == 0) {
+        return Splitting{Splitting::mma_f16, launch.blocks_x / plan.head_groups()};
+    }
+    if (queries * heads == Splitting::kTileRows && has_tiles_of(Splitting::kRowTileCells)) {
+        return Splitting{Splitting::mma_rows, launch.blocks_x, heads};
+    }
+    return Splitting{};
 }
 
 } // namespace flashrt

@@ -18,6 +18,11 @@ inline bool is_product(Tensor t) {
     return t->op == GGML_OP_MUL_MAT || t->op == GGML_OP_MUL_MAT_ID;
 }
 
+// The host rotates what goes into a quantized cache, by a product that it does not really compute.
+inline bool is_rotation(Tensor product) {
+    return product->op_params[1] == GGML_HINT_SRC0_IS_HADAMARD;
+}
+
 inline int tokens_of(Tensor product) {
     return product->ne[product->op == GGML_OP_MUL_MAT ? 1 : 2];
 }

@@ -34,6 +34,11 @@ Tensor Walk::take(ggml_op op, Tensor source) {
     return node;
 }
 
+Tensor Walk::take(ggml_unary_op op, Tensor source) {
+    Tensor node = peek(GGML_OP_UNARY);
+    return node && ggml_get_unary_op(node) == op ? take(GGML_OP_UNARY, source) : nullptr;
+}
+
 Tensor Walk::last_node() const {
     return site_->graph->nodes[last_];
 }
@@ -48,7 +53,6 @@ bool Walk::decline(const char * reason) const {
 }
 
 bool Walk::stock_fuses(int first, std::initializer_list<Tensor> outputs, Tensor may_alias) const {
-
     ggml_tensor * const * nodes = site_->graph->nodes;
     std::vector<int> indices(last_ - first + 1), output_indices;
     std::vector<ggml_op> ops;

@@ -5,10 +5,8 @@
 #include <initializer_list>
 #include <vector>
 
-#include "core/device.h"
-#include "kernels/attention/attention.h"
 #include "match/tensors.h"
-#include "plan/operands.h"
+#include "plan/plans.h"
 
 namespace flashrt {
 
@@ -18,11 +16,15 @@ struct Site {
     int first;
     Device device;
     int least_tokens = 1, most_tokens = 1;
-    bool exact = true;      // the bits must be stock's
+    Level level = Level::exact;
     bool with_stage = true; // the window's optional stage is switched on
     int most_attention_sequences = 0;
+    // What kernels can read and write: each of the first two gives a reason, or null.
+    const char * (*product_refusal)(const Weights &, int tokens, Level) = nullptr;
+    const char * (*cache_refusal)(const AttentionPlan &, const Device &) = nullptr;
+    bool (*stores_to)(CacheType) = nullptr;
     std::function<bool(Tensor)> forks; // whether the host starts other streams after this node
-    std::function<Splitting(Tensor, const AttentionArgs &)> stock_splitting;
+    std::function<Splitting(Tensor, const AttentionPlan &)> stock_splitting;
     // Null for a weight whose product does not run in FP8. A window takes only such products, or only the others.
     std::function<const Fp8Product *(Tensor)> fp8_of;
     bool fp8 = false;
@@ -50,6 +52,9 @@ public:
     // Takes the next node if it has this op, gives aligned F32 rows back to back, and reads all of `source` first.
     Tensor take(ggml_op op, Tensor source = nullptr);
 
+    // The same for a UNARY of this kind.
+    Tensor take(ggml_unary_op op, Tensor source);
+
     // Takes the node that peek returned.
     void advance() { last_ = next(); }
 
@@ -57,6 +62,9 @@ public:
     void advance_over_view();
 
     bool decline(const char * reason) const;
+
+    // Whether the bits must be stock's.
+    bool exact() const { return site_->level == Level::exact; }
 
     bool takes_tokens(int64_t tokens) const { return tokens >= site_->least_tokens && tokens <= site_->most_tokens; }
 

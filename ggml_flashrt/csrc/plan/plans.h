@@ -1,28 +1,26 @@
-// What a matcher hands to a launcher. Activations are [tokens][width], back to back.
+// What a matcher hands to the lowering. Activations are [tokens][width], back to back.
+//
+// `constant` says that no earlier kernel writes the weights, so that a kernel may load them ahead of its PDL wait.
 #pragma once
 
+#include <optional>
 #include <variant>
 
-#include "kernels/attention/attention.h"
-#include "kernels/rows/heads.h"
-#include "plan/operands.h"
+#include "plan/activation.h"
+#include "plan/attention.h"
+#include "plan/routing.h"
 
 namespace flashrt {
 
-// The experts of each token, in the graph's own memory.
-struct GivenIds {
-    const int32_t * ids = nullptr;
-    int stride = 0; // between tokens
-    int slots = 1;
-    int experts = 1;
-};
+// What a window promises; docs/numerics.md has the terms.
+enum class Level { exact, reordered, approximate };
 
 // One matrix, or the chosen experts of one.
 struct ProjectionPlan {
     int tokens;
     const float * x;
     bool row_per_slot; // each slot has an input row of its own
-    Matrix matrix;
+    Weights matrix;
     GivenIds given;
     Merge merge;
     bool overwrites_input;
@@ -35,10 +33,12 @@ struct NormedPlan {
     const float * x;
     Norm norm;
     float * normed; // null if nothing else reads it
-    Matrix matrices[3];
-    HeadsArgs heads; // `in` is left to the launcher
+    Weights matrices[3];
+    HeadsPlan heads; // `in` is left to the lowering
     bool has_heads;  // otherwise the products go straight to `heads.ops[i].out`
+    bool overwrites_input;
     bool constant;
+    std::optional<JoinedHeads> joined;
 };
 
 // A dense FFN, routed experts, or both side by side.
@@ -46,26 +46,25 @@ struct FfnPlan {
     int tokens;
     const float * x;
     Norm norm;
-    RouterMatrix router; // null if the route is given
+    float * normed; // null if nothing else reads it; only with a router
+    Router router;
     Gating gating;
     GivenIds given;
     const float * given_weights;
-    Matrix dense[3]; // gate, up, down
-    Matrix routed[3];
+    Weights dense[3]; // gate, up and down; an activation of one argument has no up, and with no down it is the output
+    Weights routed[3];
+    Activation activation;
     Rescale rescale;
     Merge merge;
     bool constant;
 };
 
-// Routed experts of many tokens, on a given route, with stock's bits.
-struct ExactExpertsPlan : FfnPlan {};
-
-using Plan = std::variant<ProjectionPlan, NormedPlan, FfnPlan, ExactExpertsPlan, HeadsArgs, AttentionArgs>;
+using Plan = std::variant<ProjectionPlan, NormedPlan, FfnPlan, HeadsPlan, AttentionPlan>;
 
 inline int token_count(const Plan & plan) {
     return std::visit(
         [](const auto & part) {
-            if constexpr (std::is_same_v<decltype(part), const AttentionArgs &>) {
+            if constexpr (std::is_same_v<decltype(part), const AttentionPlan &>) {
                 return part.sequences * part.queries;
             } else {
                 return part.tokens;

@@ -1,7 +1,7 @@
 // Where a batched window left its intermediate values, for the host reference to check stage by stage.
 #pragma once
 
-#include "kernels/matmul/matmul.h"
+#include "plan/staging.h"
 
 namespace flashrt {
 
@@ -18,10 +18,11 @@ struct Trace {
     const float * logits = nullptr; // [tokens][experts]
     const int32_t * ids = nullptr;  // [tokens][slots]
     const float * weights = nullptr;
-    TracedRows dense_hidden;              // [tokens]
-    TracedRows routed_hidden;             // [tokens][slots]. BF16 has F32's range, so the amax rescale is left out.
-    const float * shared_part = nullptr;  // [tokens][width]: the shared expert's down projection
-    const float * routed_parts = nullptr; // [tokens][slots][width]: scaled, not yet weighted
+    const float * shared_logits = nullptr; // [tokens]: of the shared expert's gate
+    TracedRows dense_hidden;               // [tokens]
+    TracedRows routed_hidden;              // [tokens][slots]. BF16 has F32's range, so the amax rescale is left out.
+    const float * shared_part = nullptr;   // [tokens][width]: the shared expert's down projection
+    const float * routed_parts = nullptr;  // [tokens][slots][width]: scaled, not yet weighted
 };
 
 } // namespace flashrt

@@ -3,6 +3,8 @@
 
 #include "ggml-cpp.h"
 #include "ggml-impl.h"
+#include "lower/lower.h"
+#include "lower/tuning.h"
 #include "match/stock_rules.h"
 #include "probe/plan_json.h"
 #include "probe/probe.h"
@@ -89,7 +91,7 @@ static uintptr_t address(const void * data) {
 
 // What a product reads of the model's weights for one token. Rotations and caches are not weights.
 static size_t weight_bytes(Tensor node) {
-    if (!is_product(node) || !is_constant(viewed(node->src[0]))) {
+    if (!is_product(node) || !is_constant(viewed(node->src[0])) || is_rotation(node)) {
         return 0;
     }
     Tensor weights = node->src[0], ids = node->src[2];
@@ -147,8 +149,8 @@ PROBE_API const char * frt_graph_match(frt_graph * graph, int compute_capability
         if (index <= covered || !computes(node)) {
             continue;
         }
-        Site site{cgraph, index, {compute_capability, sm_count, shared_bytes, compute_capability == 90}};
-        site.stock_splitting = [](Tensor, const AttentionArgs & args) {
+        Site site{cgraph, index, describe_device(compute_capability, sm_count, shared_bytes, true)};
+        site.stock_splitting = [](Tensor, const AttentionPlan & args) {
             return Splitting{args.queries == 1 ? Splitting::vector : Splitting::mma_rows, 1, 8};
         };
         site.fp8_of = [&](Tensor weight) {

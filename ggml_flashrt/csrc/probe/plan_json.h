@@ -53,24 +53,34 @@ json write_field(const T & from) {
         NLOHMANN_JSON_EXPAND(NLOHMANN_JSON_PASTE(WRITE_FIELD, __VA_ARGS__))                                            \
     }
 
-JSON_FIELDS(Matrix, data, scale, bias, width, rows)
+NLOHMANN_JSON_SERIALIZE_ENUM(Activation::Kind, {{Activation::none, "none"},
+                                                {Activation::swiglu, "swiglu"},
+                                                {Activation::geglu, "geglu"},
+                                                {Activation::clamped_swiglu, "clamped_swiglu"},
+                                                {Activation::relu_squared, "relu_squared"}})
+NLOHMANN_JSON_SERIALIZE_ENUM(Gating::Score, {{Gating::softmax, "softmax"},
+                                             {Gating::sigmoid, "sigmoid"},
+                                             {Gating::softmax_of_chosen, "softmax_of_chosen"}})
+JSON_FIELDS(Weights, data, scale, bias, width, rows, format, row_bytes)
+JSON_FIELDS(Activation, kind, alpha, limit)
 JSON_FIELDS(Norm, weight, eps)
 JSON_FIELDS(Affine, factor, offset)
 JSON_FIELDS(Merge, out, residual, scaled, affine)
-JSON_FIELDS(Gating, experts, slots, sigmoid, bias, normalize, least_sum, factor)
-JSON_FIELDS(RouterMatrix, data, bf16)
+JSON_FIELDS(Gating, experts, slots, score, bias, normalize, least_sum, factor)
+JSON_FIELDS(Router, weights, norm_weight, gain, shared_gate)
 JSON_FIELDS(Rope, positions, freq_factors, dims, neox, theta_scale, freq_scale, ext_factor, attn_factor, ramp)
 JSON_FIELDS(HeadOps, head_size, norm, rope, out, cache_rows, cache_row_bytes)
-JSON_FIELDS(HeadsArgs, in, heads, ops, tokens)
+JSON_FIELDS(HeadsPlan, in, heads, ops, tokens)
 JSON_FIELDS(GivenIds, ids, stride, slots, experts)
-JSON_FIELDS(KvCache, data, cell_stride, head_stride, sequence_stride)
+JSON_FIELDS(KvCache, data, cell_stride, head_stride, sequence_stride, type)
 JSON_FIELDS(ReadAhead, k, v, pieces)
 JSON_FIELDS(ProjectionPlan, tokens, x, row_per_slot, matrix, given, merge)
 JSON_FIELDS(NormedPlan, tokens, x, norm, normed, matrices, heads, has_heads)
-JSON_FIELDS(FfnPlan, tokens, x, norm, router, gating, given, given_weights, dense, routed, merge)
-JSON_FIELDS(AttentionArgs, head_size, heads, kv_heads, sequences, cells, scale, q, q_head_stride, q_sequence_stride, k,
+JSON_FIELDS(FfnPlan, tokens, x, norm, normed, router, gating, given, given_weights, dense, routed, activation, merge)
+JSON_FIELDS(AttentionPlan, head_size, heads, kv_heads, sequences, cells, scale, q, q_head_stride, q_sequence_stride, k,
             v, mask, mask_stride, rows, sinks, out, queries, q_query_stride, mask_query_stride, ahead)
 JSON_FIELDS(TracedRows, exact, staged)
-JSON_FIELDS(Trace, input, products, logits, ids, weights, dense_hidden, routed_hidden, shared_part, routed_parts)
+JSON_FIELDS(Trace, input, products, logits, ids, weights, shared_logits, dense_hidden, routed_hidden, shared_part,
+            routed_parts)
 
 } // namespace flashrt

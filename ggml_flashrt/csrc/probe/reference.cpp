@@ -14,7 +14,7 @@ static Plan parse_plan(const json & from) {
     if (from.contains("matrices")) {
         return from.get<NormedPlan>();
     }
-    return from.contains("q") ? Plan(from.get<AttentionArgs>()) : Plan(from.get<FfnPlan>());
+    return from.contains("q") ? Plan(from.get<AttentionPlan>()) : Plan(from.get<FfnPlan>());
 }
 
 } // namespace flashrt

@@ -11,11 +11,11 @@ static std::vector<float> decode_halves(const std::vector<uint16_t> & halves) {
     return decode(GGML_TYPE_F16, halves.data(), halves.size());
 }
 
-static std::vector<float> read_mask(const Memory & memory, const AttentionArgs & plan, int sequence) {
+static std::vector<float> read_mask(const Memory & memory, const AttentionPlan & plan, int sequence) {
     return decode_halves(memory.read(plan.mask + sequence * plan.mask_stride, plan.cells));
 }
 
-std::vector<uint16_t> gather_cache(const Memory & memory, const AttentionArgs & plan, const KvCache & cache,
+std::vector<uint16_t> gather_cache(const Memory & memory, const AttentionPlan & plan, const KvCache & cache,
                                    int sequence) {
     const std::vector<float> mask = read_mask(memory, plan, sequence);
     const Indices rows = memory.read(plan.rows ? plan.rows + size_t(sequence) * plan.cells : nullptr, plan.cells);
@@ -43,7 +43,7 @@ std::vector<uint16_t> gather_cache(const Memory & memory, const AttentionArgs & 
 }
 
 // `keys` and `values` point at this head's part of the first column.
-static Row attend_head(const AttentionArgs & plan, const Row & query, const float * keys, const float * values,
+static Row attend_head(const AttentionPlan & plan, const Row & query, const float * keys, const float * values,
                        const std::vector<float> & mask, double sink) {
     const size_t stride = size_t(plan.kv_heads) * plan.head_size;
     Row scores(plan.cells);
@@ -65,9 +65,9 @@ static Row attend_head(const AttentionArgs & plan, const Row & query, const floa
     return out;
 }
 
-TokenCheck prepare_token(const Memory & memory, const AttentionArgs & whole, int token) {
+TokenCheck prepare_token(const Memory & memory, const AttentionPlan & whole, int token) {
     const int sequence = token / whole.queries;
-    AttentionArgs plan = whole; // with this token as its first query
+    AttentionPlan plan = whole; // with this token as its first query
     plan.q += token % whole.queries * whole.q_query_stride;
     plan.mask += token % whole.queries * whole.mask_query_stride;
     const std::vector<float> mask = read_mask(memory, plan, sequence);

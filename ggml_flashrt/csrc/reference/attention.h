@@ -1,7 +1,7 @@
 // What the checks of attention share.
 #pragma once
 
-#include "kernels/attention/attention.h"
+#include "plan/attention.h"
 #include "reference/memory.h"
 
 namespace flashrt::reference {
@@ -11,7 +11,7 @@ constexpr double kAttentionLimit = 1e-5;
 
 // One sequence's part of `cache`, as F16 [mask column][KV head][head_size]. Columns that its first query
 // cannot see are zero.
-std::vector<uint16_t> gather_cache(const Memory & memory, const AttentionArgs & plan, const KvCache & cache,
+std::vector<uint16_t> gather_cache(const Memory & memory, const AttentionPlan & plan, const KvCache & cache,
                                    int sequence);
 
 } // namespace flashrt::reference

@@ -48,8 +48,9 @@ Row stored_heads(const Memory & memory, const HeadOps & ops, int token, const Pl
         return memory.row(static_cast<const float *>(ops.out), token, width);
     }
     const std::vector<char> bytes =
-        memory.read(static_cast<const char *>(ops.out) + place.cache_row * ops.cache_row_bytes, 2 * size_t(width));
-    const std::vector<float> values = decode(GGML_TYPE_F16, bytes.data(), width);
+        memory.read(static_cast<const char *>(ops.out) + place.cache_row * ops.cache_row_bytes,
+                    ggml_row_size(ops.cache_type, width));
+    const std::vector<float> values = decode(ops.cache_type, bytes.data(), width);
     return {values.begin(), values.end()};
 }
 

@@ -38,7 +38,7 @@ Check prepare(const Memory & memory, const Plan & plan, unsigned seed, const std
     std::vector<TokenCheck> checks;
     for (int token : sampler.tokens(token_count(plan))) {
         const auto check_of = [&](const auto & part) -> TokenCheck {
-            if constexpr (std::is_same_v<decltype(part), const HeadsArgs &>) {
+            if constexpr (std::is_same_v<decltype(part), const HeadsPlan &>) {
                 GGML_ABORT("an exact window is checked by its bits");
             } else {
                 return prepare_token(memory, part, token);
@@ -49,7 +49,7 @@ Check prepare(const Memory & memory, const Plan & plan, unsigned seed, const std
     Report report;
     double limit = kAttentionLimit;
     if (!stock.empty()) {
-        report("attention-stock") = measure(checks, std::get<AttentionArgs>(plan).out, stock);
+        report("attention-stock") = measure(checks, std::get<AttentionPlan>(plan).out, stock);
         limit = std::max(limit, report("attention-stock").worst);
     }
     const bool wide = batched::is_wide(token_count(plan));

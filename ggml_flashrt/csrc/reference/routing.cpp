@@ -14,13 +14,12 @@ struct Score {
     double blur; // how far F32 may have moved the key
 };
 
-Row router_logits(const Memory & memory, const FfnPlan & plan, const Row & normed) {
-    const ggml_type type = plan.router.bf16 ? GGML_TYPE_BF16 : GGML_TYPE_F32;
-    const size_t count = plan.gating.experts * normed.size();
-    const auto bytes = memory.read(static_cast<const char *>(plan.router.data), count * ggml_type_size(type));
-    const std::vector<float> weights = decode(type, bytes.data(), count);
+// Of `count` rows in the router's format, with no bias.
+Row logits_of(const Memory & memory, const Weights & router, const uint8_t * rows, int count, const Row & normed) {
+    const auto bytes = memory.read(rows, count * ggml_row_size(router.format, normed.size()));
+    const std::vector<float> weights = decode(router.format, bytes.data(), count * normed.size());
     Row logits;
-    for (size_t first = 0; first < count; first += normed.size()) {
+    for (size_t first = 0; first < weights.size(); first += normed.size()) {
         logits.push_back(dot(&weights[first], normed));
     }
     return logits;
@@ -34,12 +33,17 @@ std::vector<Score> score(const Memory & memory, const Gating & gating, const Row
         total += std::exp(logit - top);
     }
     std::vector<Score> scores;
+    const bool sigmoid = gating.score == Gating::sigmoid;
     for (double logit : logits) {
-        const double exponent = gating.sigmoid ? -logit : logit - top;
-        const double p = gating.sigmoid ? 1 / (1 + std::exp(exponent)) : std::exp(exponent) / total;
+        if (gating.score == Gating::softmax_of_chosen) {
+            scores.push_back({std::exp(logit - top), logit, 0});
+            continue;
+        }
+        const double exponent = sigmoid ? -logit : logit - top;
+        const double p = sigmoid ? 1 / (1 + std::exp(exponent)) : std::exp(exponent) / total;
         const double key = p + (gating.bias ? bias[scores.size()] : 0);
         // A fast F32 exp is off by about 2 + 2|x| ULPs. The division and the bias add theirs, and tiny values flush.
-        const double ulps = 2 + (2 + 2 * std::abs(exponent)) * (gating.sigmoid ? 1 - p : 1);
+        const double ulps = 2 + (2 + 2 * std::abs(exponent)) * (sigmoid ? 1 - p : 1);
         scores.push_back({p, key, FLT_EPSILON * (ulps * p + std::abs(key)) + FLT_MIN});
     }
     return scores;
@@ -68,7 +72,8 @@ Row weigh(const Gating & gating, const std::vector<Score> & scores, const Indice
     for (int expert : experts) {
         total += scores[expert].probability;
     }
-    const double divisor = gating.normalize ? std::max(total, double(gating.least_sum)) : 1;
+    const double divisor =
+        gating.normalize || gating.score == Gating::softmax_of_chosen ? std::max(total, double(gating.least_sum)) : 1;
     Row weights;
     for (int expert : experts) {
         weights.push_back(scores[expert].probability / divisor * gating.factor);
@@ -78,13 +83,34 @@ Row weigh(const Gating & gating, const std::vector<Score> & scores, const Indice
 
 } // namespace
 
+Row router_input(const Memory & memory, const FfnPlan & plan, int token) {
+    if (!plan.router.norm_weight) {
+        return {};
+    }
+    const int width = plan.routed[0].width;
+    Row row = normalize(memory, {plan.router.norm_weight, plan.norm.eps}, memory.row(plan.x, token, width), width);
+    for (double & value : row) {
+        value *= plan.router.gain;
+    }
+    return row;
+}
+
 Route check_routing(Inspection & inspection, const FfnPlan & plan, int token, const Row & normed) {
     const Memory & memory = inspection.memory;
     const Trace & trace = inspection.trace;
     Report & report = inspection.report;
     const int slots = plan.gating.slots;
     const Row logits = memory.row(trace.logits, token, plan.gating.experts);
-    report("logits", true).compare(logits, router_logits(memory, plan, normed));
+    const Weights & router = plan.router.weights;
+    Row want = logits_of(memory, router, router.data, plan.gating.experts, normed);
+    const Row bias = memory.row(router.bias, 0, plan.gating.experts);
+    std::transform(bias.begin(), bias.end(), want.begin(), want.begin(), std::plus());
+    report("logits", true).compare(logits, want);
+    if (plan.router.shared_gate) {
+        report("logits", true)
+            .compare(memory.row(trace.shared_logits, token, 1),
+                     logits_of(memory, router, plan.router.shared_gate, 1, normed));
+    }
 
     const std::vector<Score> scores = score(memory, plan.gating, logits);
     const Route route{memory.read(trace.ids + size_t(token) * slots, slots), memory.row(trace.weights, token, slots)};

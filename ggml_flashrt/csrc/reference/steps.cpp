@@ -49,11 +49,14 @@ Row check_rounding(Inspection & inspection, const std::string & stage, const Row
     return got;
 }
 
-Row project(const Memory & memory, const Matrix & matrix, int expert, const Row & in, const Indices & channels) {
-    const size_t row_bytes = ggml_row_size(GGML_TYPE_NVFP4, matrix.width);
+Row project(const Memory & memory, const Weights & matrix, int expert, const Row & in, const Indices & channels) {
+    const size_t row_bytes = ggml_row_size(matrix.format, matrix.width);
     const std::vector<uint8_t> bytes =
         memory.gather(matrix.data + size_t(expert) * matrix.rows * row_bytes, channels, row_bytes, row_bytes);
-    const std::vector<float> weights = decode(GGML_TYPE_NVFP4, bytes.data(), channels.size() * matrix.width);
+    std::vector<float> weights = decode(matrix.format, bytes.data(), channels.size() * matrix.width);
+    for (float & weight : weights) {
+        weight = ggml_bf16_to_fp32(ggml_fp32_to_bf16(weight));
+    }
     const double scale = matrix.scale ? memory.row(matrix.scale, expert, 1)[0] : 1;
     Row out = matrix.bias ? memory.pick(matrix.bias, expert, matrix.rows, channels) : Row(channels.size());
     for (size_t i = 0; i < out.size(); ++i) {
@@ -71,7 +74,7 @@ void check_merge(const Memory & memory, Tally & tally, const Merge & merge, size
     tally.compare(memory.pick(merge.out, row, width, channels), values);
 }
 
-void check_product(Inspection & inspection, Tally & tally, const Matrix & matrix, int expert, const Row & in,
+void check_product(Inspection & inspection, Tally & tally, const Weights & matrix, int expert, const Row & in,
                    const Merge & merge, size_t row, const Row & residual) {
     const Indices channels = inspection.sampler.channels(matrix.rows);
     check_merge(inspection.memory, tally, merge, row, matrix.rows, channels,

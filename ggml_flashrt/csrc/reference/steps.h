@@ -18,15 +18,16 @@ Row normalize(const Memory & memory, const Norm & norm, Row x, int width);
 Row check_rounding(Inspection & inspection, const std::string & stage, const Row & exact, const batched::Bf16 * staged,
                    size_t row);
 
-// The chosen channels of an expert's matrix times `in`, with scale and bias.
-Row project(const Memory & memory, const Matrix & matrix, int expert, const Row & in, const Indices & channels);
+// The chosen channels of an expert's matrix times `in`, with scale and bias. Each weight is rounded to BF16, which
+// holds those of the float formats exactly.
+Row project(const Memory & memory, const Weights & matrix, int expert, const Row & in, const Indices & channels);
 
 // Compares the chosen channels of a row of `merge.out` with the merge of `values`. `residual` is a whole row.
 void check_merge(const Memory & memory, Tally & tally, const Merge & merge, size_t row, int width,
                  const Indices & channels, Row values, const Row & residual);
 
 // Checks sampled channels of a row of `merge.out`, which is `matrix` times `in`, merged.
-void check_product(Inspection & inspection, Tally & tally, const Matrix & matrix, int expert, const Row & in,
+void check_product(Inspection & inspection, Tally & tally, const Weights & matrix, int expert, const Row & in,
                    const Merge & merge, size_t row, const Row & residual = {});
 
 // A token's experts; for a dense matrix, expert 0 alone.

@@ -22,6 +22,6 @@ using TokenCheck = std::function<void(Inspection &)>;
 TokenCheck prepare_token(const Memory & memory, const ProjectionPlan & plan, int token);
 TokenCheck prepare_token(const Memory & memory, const NormedPlan & plan, int token);
 TokenCheck prepare_token(const Memory & memory, const FfnPlan & plan, int token);
-TokenCheck prepare_token(const Memory & memory, const AttentionArgs & plan, int token);
+TokenCheck prepare_token(const Memory & memory, const AttentionPlan & plan, int token);
 
 } // namespace flashrt::reference

@@ -17,7 +17,7 @@ static bool asks_for_vector_kernel() {
 }
 
 // Stock's usual kernel sums in F16, so against it only what is not finite is bad.
-static reference::Tally compare_attention(const Queue & queue, const AttentionArgs & plan,
+static reference::Tally compare_attention(const Queue & queue, const AttentionPlan & plan,
                                           const std::vector<float> & stock, bool vector) {
     const std::vector<float> ours = device_memory(queue).read(plan.out, stock.size());
     reference::Tally tally;
@@ -30,33 +30,33 @@ static reference::Tally compare_attention(const Queue & queue, const AttentionAr
     return tally;
 }
 
-Audit::Audit(const flashrt_host & host)
-    : host_(host), reference_(switch_on("FRT_B_HREF")), attention_period_(switch_number("FRT_ATTNDEC_CHECK", 0)),
-      attention_vector_(asks_for_vector_kernel()), checked_calls_(window_table().size()) {}
+Audit::Audit(const flashrt_host & host, Launcher & launcher)
+    : host_(host), launcher_(launcher), reference_(switch_on("FRT_B_HREF")),
+      attention_period_(switch_number("FRT_ATTNDEC_CHECK", 0)), attention_vector_(asks_for_vector_kernel()),
+      checked_calls_(window_table().size()) {}
 
-bool Audit::run(const Launch & launch, const Match & match, Tensor first) {
-    const auto * attention = std::get_if<AttentionArgs>(&match.plan);
+bool Audit::run(const Queue & queue, const Match & match, Tensor first) {
+    const auto * attention = std::get_if<AttentionPlan>(&match.plan);
     const bool against_stock = attention && attention->queries == 1 && checks_attention() &&
-                               window_table()[match.window].level != Level::exact &&
-                               ++attention_calls_ % attention_period_ == 0 && can_read(launch.queue);
+                               match.level() != Level::exact && ++attention_calls_ % attention_period_ == 0 &&
+                               can_read(queue);
     // Stock goes first, since our output may overwrite the queries.
-    const std::vector<float> stock = against_stock
-                                         ? stock_attention(host_, launch.queue, *attention, first, attention_vector_)
-                                         : std::vector<float>();
+    const std::vector<float> stock =
+        against_stock ? stock_attention(host_, queue, *attention, first, attention_vector_) : std::vector<float>();
 
-    const bool ran = wants_reference(match) && can_read(launch.queue) ? run_against_reference(launch, match, first)
-                                                                      : flashrt::run(launch, match.plan);
+    const bool ran = wants_reference(match) && can_read(queue) ? run_against_reference(queue, match, first)
+                                                               : launcher_.run(queue, match.plan, match.level());
     if (ran && !stock.empty()) {
-        std::fprintf(stderr, "frt-attncheck %s call %ld %s-%dseq %s\n", window_table()[match.window].name,
+        std::fprintf(stderr, "frt-attncheck %s call %ld %s-%dseq %s\n", window_table()[match.window].name.c_str(),
                      attention_calls_, attention_vector_ ? "vec" : "stock", attention->sequences,
-                     compare_attention(launch.queue, *attention, stock, attention_vector_).text().c_str());
+                     compare_attention(queue, *attention, stock, attention_vector_).text().c_str());
     }
     return ran;
 }
 
 bool Audit::wants_reference(const Match & match) const {
-    return reference_ && window_table()[match.window].level == Level::reordered &&
-           token_count(match.plan) >= kLeastTokens && checked_calls_[match.window + match.staged] < kCheckedCalls;
+    return reference_ && match.level() == Level::reordered && token_count(match.plan) >= kLeastTokens &&
+           checked_calls_[match.window + match.staged] < kCheckedCalls;
 }
 
 bool Audit::can_read(const Queue & queue) {
@@ -68,18 +68,18 @@ bool Audit::can_read(const Queue & queue) {
     return !capturing;
 }
 
-bool Audit::run_against_reference(const Launch & launch, const Match & match, Tensor first) {
+bool Audit::run_against_reference(const Queue & queue, const Match & match, Tensor first) {
     std::vector<float> stock;
-    if (const auto * attention = std::get_if<AttentionArgs>(&match.plan); attention && attention->queries > 1) {
-        stock = stock_attention(host_, launch.queue, *attention, first, false);
+    if (const auto * attention = std::get_if<AttentionPlan>(&match.plan); attention && attention->queries > 1) {
+        stock = stock_attention(host_, queue, *attention, first, false);
         if (stock.empty()) {
-            return flashrt::run(launch, match.plan);
+            return launcher_.run(queue, match.plan, match.level());
         }
     }
     const reference::Check finish =
-        reference::prepare(device_memory(launch.queue), match.plan, checked_calls_[match.window], stock);
+        reference::prepare(device_memory(queue), match.plan, checked_calls_[match.window], stock);
     Trace trace;
-    if (!flashrt::run(Launch{launch.queue, launch.scratch, &trace}, match.plan)) {
+    if (!launcher_.run(queue, match.plan, match.level(), &trace)) {
         return false;
     }
     for (size_t row = match.window; row <= match.window + match.staged; ++row) {

@@ -1,27 +1,28 @@
 // Checks windows while they run, when FRT_B_HREF or FRT_ATTNDEC_CHECK asks for it.
 #pragma once
 
-#include "lower/lower.h"
 #include "runtime/flashrt.h"
+#include "runtime/launcher.h"
 #include "runtime/table.h"
 
 namespace flashrt {
 
 class Audit {
 public:
-    explicit Audit(const flashrt_host & host);
+    Audit(const flashrt_host & host, Launcher & launcher);
 
     bool checks_attention() const { return attention_period_ > 0; }
 
-    // Runs the match, which starts at node `first`. False as for `run`.
-    bool run(const Launch & launch, const Match & match, Tensor first);
+    // Runs the match, which starts at node `first`. False as for the launcher.
+    bool run(const Queue & queue, const Match & match, Tensor first);
 
 private:
     bool wants_reference(const Match & match) const;
     bool can_read(const Queue & queue);
-    bool run_against_reference(const Launch & launch, const Match & match, Tensor first);
+    bool run_against_reference(const Queue & queue, const Match & match, Tensor first);
 
     flashrt_host host_;
+    Launcher & launcher_;
     bool reference_;
     int attention_period_; // 0 or less: never
     bool attention_vector_;

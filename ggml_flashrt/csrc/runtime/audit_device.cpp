@@ -10,8 +10,8 @@ namespace flashrt {
 
 // Null if the GPU is full. Not scratch, since a gathered cache may be larger than the limit on that.
 template <typename T>
-static std::unique_ptr<T, cudaError_t (*)(void *)> allocate(size_t count) {
-    return {static_cast<T *>(count ? try_to_allocate(count * sizeof(T), 0) : nullptr), cudaFree};
+static std::shared_ptr<T> allocate(const flashrt_host & host, size_t count) {
+    return {static_cast<T *>(count ? try_to_allocate(count * sizeof(T), 0) : nullptr), host.release};
 }
 
 static void copy(const Queue & queue, void * to, const void * from, size_t bytes, cudaMemcpyKind kind) {
@@ -25,7 +25,7 @@ reference::Memory device_memory(const Queue & queue) {
 }
 
 // Copies each sequence's rows of a unified cache to `room`, and returns a tensor like `unified` that shows them.
-static ggml_tensor gather(const Queue & queue, const AttentionArgs & plan, const KvCache & cache, Tensor unified,
+static ggml_tensor gather(const Queue & queue, const AttentionPlan & plan, const KvCache & cache, Tensor unified,
                           uint16_t * room) {
     ggml_tensor gathered = *unified;
     gathered.data = room;
@@ -43,13 +43,13 @@ static ggml_tensor gather(const Queue & queue, const AttentionArgs & plan, const
     return gathered;
 }
 
-std::vector<float> stock_attention(const flashrt_host & host, const Queue & queue, const AttentionArgs & plan,
+std::vector<float> stock_attention(const flashrt_host & host, const Queue & queue, const AttentionPlan & plan,
                                    Tensor node, bool vector) {
     GGML_ASSERT(node->op == GGML_OP_FLASH_ATTN_EXT);
     const bool gathers = vector && plan.rows; // the vector kernel cannot read a unified cache
     const size_t halves = gathers ? size_t(plan.sequences) * plan.cells * plan.kv_heads * plan.head_size : 0;
-    const auto out = allocate<float>(ggml_nelements(node));
-    const auto caches = allocate<uint16_t>(2 * halves);
+    const auto out = allocate<float>(host, ggml_nelements(node));
+    const auto caches = allocate<uint16_t>(host, 2 * halves);
     if (!out || (gathers && !caches)) {
         std::fprintf(stderr, "flashrt: no GPU memory for stock's attention, so a call goes unchecked\n");
         return {};

@@ -32,3 +32,6 @@ FLASHRT_API void flashrt_buffer_freed(const ggml_backend_buffer * buffer);
 
 // Launches the window that starts at node `first`, and returns how many nodes it covers, or 0.
 FLASHRT_API int flashrt_run(flashrt_context * context, const ggml_cgraph * graph, int first);
+
+// The name of a row of the window table, and how often this process has launched or captured it. Null past the last.
+extern "C" FLASHRT_API const char * flashrt_fired(int row, long long * count);

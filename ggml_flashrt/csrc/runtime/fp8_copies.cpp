@@ -6,6 +6,7 @@
 #include "core/check.h"
 #include "core/scratch.h"
 #include "kernels/matmul/fp8.h"
+#include "match/parts.h"
 
 namespace flashrt::fp8 {
 namespace {
@@ -26,11 +27,12 @@ struct Registry {
 const uint8_t * copy_of(const Queue & queue, Tensor weight, const Fp8Product & product) {
     const std::lock_guard lock(registry.mutex);
     Copy & copy = registry.buffers[weight->buffer][{weight->data, product.weight_inverse}];
-    const Matrix matrix{data_of<uint8_t>(weight), nullptr, nullptr, int(weight->ne[0]), int(weight->ne[1]), &product};
+    const Weights matrix = weights_of(weight);
     constexpr size_t kRoomToLeave = size_t(512) << 20;
     if (!copy.data && (copy.data = static_cast<uint8_t *>(try_to_allocate(copy_bytes(matrix), kRoomToLeave)))) {
         copy.bytes = copy_bytes(matrix);
-        make_copy(queue, matrix, copy.data);
+        CopyArgs args{matrix, product.weight_inverse, copy.data};
+        launch(queue, configure(args, queue.device), args);
         check(cudaStreamSynchronize(queue.stream), "rounding weights to FP8");
     }
     return copy.data;

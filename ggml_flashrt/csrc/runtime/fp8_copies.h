@@ -3,7 +3,7 @@
 
 #include "core/device.h"
 #include "match/tensors.h"
-#include "plan/operands.h"
+#include "plan/weights.h"
 
 namespace flashrt::fp8 {
 

@@ -7,6 +7,7 @@
 #include "core/fp8.h"
 #include "core/scratch.h"
 #include "ggml-impl.h"
+#include "kernels/matmul/fp8.h"
 #include "runtime/audit_device.h"
 #include "runtime/fp8_copies.h"
 
@@ -60,10 +61,7 @@ std::optional<Fp8Product> Products::prepare(const Queue & queue, Tensor weight) 
         !saturated_ && (saturated_ = static_cast<unsigned long long *>(try_to_allocate(bytes, 0)))) {
         check(cudaMemsetAsync(saturated_, 0, bytes, queue.stream), "clearing the counts of saturated values");
     }
-    Fp8Product product{weight->type == GGML_TYPE_NVFP4 ? Fp8Product::nvfp4
-                       : weight->type == GGML_TYPE_F16 ? Fp8Product::f16
-                                                       : Fp8Product::bf16,
-                       inverse(scales.weight), alpha(scales.input, scales.weight)};
+    Fp8Product product{inverse(scales.weight), alpha(scales.input, scales.weight)};
     if (!saturated_ || (keeps_copies_ && !(product.copy = copy_of(queue, weight, product)))) {
         if (!std::exchange(said_no_room_, true)) {
             std::fprintf(stderr, "flashrt: no GPU memory for FP8 copies, so some products stay in 16 bits\n");
@@ -75,7 +73,7 @@ std::optional<Fp8Product> Products::prepare(const Queue & queue, Tensor weight) 
 }
 
 const Fp8Product * Products::find(const Queue & queue, Tensor weight) {
-    if (refused_ || !scales_.count(weight->name)) {
+    if (refused_ || !scales_.count(weight->name) || !can_copy(weight->type) || weight->ne[0] % kBlockValues) {
         return nullptr;
     }
     auto known = known_.find({weight->name, weight->data});

@@ -6,7 +6,7 @@
 #include "core/device.h"
 #include "core/switches.h"
 #include "match/tensors.h"
-#include "plan/operands.h"
+#include "plan/weights.h"
 #include "runtime/fp8_file.h"
 
 namespace flashrt::fp8 {

@@ -1,8 +1,9 @@
+#include <atomic>
 #include <set>
 
 #include "core/check.h"
 #include "ggml-impl.h"
-#include "lower/lower.h"
+#include "lower/tuning.h"
 #include "runtime/audit.h"
 #include "runtime/flashrt.h"
 #include "runtime/fp8_copies.h"
@@ -12,17 +13,26 @@
 
 using namespace flashrt;
 
+// Of all contexts. Never destroyed, since a server's threads may ask while it exits.
+static std::atomic<long long> * const all_fired = new std::atomic<long long>[window_table().size()]();
+
 struct flashrt_context {
     flashrt_host host;
     Device device;
     Switches switches;
     Matcher matcher{switches};
     Scratch scratch{host.release};
-    Audit audit{host};
+    Launcher launcher{scratch};
+    Audit audit{host, launcher};
     StockSplitting stock_splitting{host};
     fp8::Products fp8_products{switches};
     std::vector<long> fired = std::vector<long>(window_table().size());
     std::set<std::string> said;
+
+    void count(size_t row) {
+        ++fired[row];
+        ++all_fired[row];
+    }
 
     void say_once(const std::string & line) {
         if (said.insert(line).second) {
@@ -37,12 +47,12 @@ flashrt_context * flashrt_create(int cuda_device, flashrt_host host) {
         check(cudaDeviceGetAttribute(&value, attribute, cuda_device), "describing the GPU");
         return value;
     };
-    Device device{10 * ask(cudaDevAttrComputeCapabilityMajor) + ask(cudaDevAttrComputeCapabilityMinor),
-                  ask(cudaDevAttrMultiProcessorCount), size_t(ask(cudaDevAttrMaxSharedMemoryPerBlockOptin))};
+    Device device = describe_device(
+        10 * ask(cudaDevAttrComputeCapabilityMajor) + ask(cudaDevAttrComputeCapabilityMinor),
+        ask(cudaDevAttrMultiProcessorCount), ask(cudaDevAttrMaxSharedMemoryPerBlockOptin), FLASHRT_SM90A);
     if (Switches().disable || device.compute_capability < 80) {
         return nullptr;
     }
-    device.wgmma = FLASHRT_SM90A && device.compute_capability == 90;
     device.ordinal = cuda_device;
     return new flashrt_context{host, device};
 }
@@ -55,7 +65,8 @@ void flashrt_destroy(flashrt_context * context) {
             if (table[row].match == match_moeffn && table[row].most_tokens == 1) {
                 extra = context->fired[row + 1] ? " act_q8=1" : " act_q8=0";
             }
-            std::fprintf(stderr, "frt-stats %s fired=%ld%s\n", table[row].name, context->fired[row], extra.c_str());
+            std::fprintf(stderr, "frt-stats %s fired=%ld%s\n", table[row].name.c_str(), context->fired[row],
+                         extra.c_str());
         }
         std::fprintf(stderr, "frt-scratch bytes=%zu\n", context->scratch.held_bytes());
     }
@@ -72,11 +83,11 @@ int flashrt_run(flashrt_context * context, const ggml_cgraph * graph, int first)
     }
     const flashrt_host & host = context->host;
     const bool pdl = context->switches.pdl && context->device.compute_capability >= 90;
-    const Launch launch{{context->device, host.stream(host.backend), pdl}, context->scratch};
+    const Queue queue{context->device, host.stream(host.backend), pdl};
     Site site{graph, first, context->device};
-    site.fp8_of = [&](Tensor weight) { return context->fp8_products.find(launch.queue, weight); };
+    site.fp8_of = [&](Tensor weight) { return context->fp8_products.find(queue, weight); };
     site.forks = [&](Tensor node) { return host.forks(host.backend, node); };
-    site.stock_splitting = [&](Tensor node, const AttentionArgs & args) {
+    site.stock_splitting = [&](Tensor node, const AttentionPlan & args) {
         return context->stock_splitting.of(node, args);
     };
     const auto match = context->matcher.find(site, [&](const Window & window, const char * reason) {
@@ -95,17 +106,25 @@ int flashrt_run(flashrt_context * context, const ggml_cgraph * graph, int first)
         }
     }
     const auto sequel = context->audit.checks_attention() ? std::nullopt : context->matcher.find_sequel(site, *match);
-    if (!(sequel ? one_token::run(launch, std::get<NormedPlan>(match->plan), sequel->joined)
-                 : context->audit.run(launch, *match, graph->nodes[first]))) {
+    if (!(sequel ? context->launcher.run(queue, sequel->plan, sequel->level())
+                 : context->audit.run(queue, *match, graph->nodes[first]))) {
         context->say_once("flashrt: no GPU memory for scratch, so stock kernels run in place of some windows");
         return 0;
     }
-    ++context->fired[match->window];
+    context->count(match->window);
     if (match->staged) {
-        ++context->fired[match->window + 1];
+        context->count(match->window + 1);
     }
     if (sequel) {
-        ++context->fired[sequel->match.window];
+        context->count(sequel->window);
     }
-    return (sequel ? sequel->match : *match).last - first + 1;
+    return (sequel ? *sequel : *match).last - first + 1;
+}
+
+const char * flashrt_fired(int row, long long * count) {
+    if (size_t(row) >= window_table().size()) {
+        return nullptr;
+    }
+    *count = all_fired[row];
+    return window_table()[row].name.c_str();
 }

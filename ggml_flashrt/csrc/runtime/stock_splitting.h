@@ -2,11 +2,9 @@
 // their launches.
 #pragma once
 
-#include <array>
 #include <map>
 
-#include "kernels/attention/attention.h"
-#include "match/tensors.h"
+#include "match/stock_rules.h"
 #include "runtime/flashrt.h"
 
 namespace flashrt {
@@ -16,11 +14,12 @@ public:
     explicit StockSplitting(const flashrt_host & host) : host_(host) {}
 
     // Of no form if stock runs a kernel whose bits we do not have.
-    Splitting of(Tensor node, const AttentionArgs & args);
+    Splitting of(Tensor node, const AttentionPlan & args);
 
 private:
     flashrt_host host_;
-    std::map<std::array<int, 7>, Splitting> known_;
+    std::map<SplittingKey, Splitting> known_;
+    bool said_unreadable_ = false;
 };
 
 } // namespace flashrt

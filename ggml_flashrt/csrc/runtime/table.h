@@ -2,28 +2,25 @@
 #pragma once
 
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "core/switches.h"
-#include "match/join_heads.h"
 #include "match/matchers.h"
 
 namespace flashrt {
 
-// An approximate window is off until its own switch, FRT_ and its name, turns it on. FRT_FP8 serves all f_ windows.
-enum class Level { exact, reordered, approximate };
-
 constexpr const char * kLevelNames[] = {"exact", "reordered", "approximate"};
 
+// An approximate window is off until its own switch, FRT_ and its name, turns it on. FRT_FP8 serves all f_ windows.
 struct Window {
-    const char * name;
+    std::string name;
     Level level;
     int version; // raised when the nodes it covers or its results change
     int least_tokens, most_tokens;
     bool (*match)(Walk &, Plan &); // null for a stage: an optional part of the window in the row above
-    const char * summary;
-
-    bool is_fp8() const { return name[0] == 'f' && name[1] == '_'; }
+    std::string summary;
+    bool fp8;
 };
 
 // Wide windows first, since the first match wins.
@@ -34,12 +31,8 @@ struct Match {
     bool staged;   // the next row, its stage, fired too
     int last;      // node
     Plan plan;
-};
 
-// The attention that follows a qkv window, where the two run as one.
-struct Sequel {
-    Match match;
-    JoinedHeads joined;
+    Level level() const { return window_table()[window].level; }
 };
 
 // The table, less what the environment switches off.
@@ -50,7 +43,9 @@ public:
     explicit Matcher(const Switches & switches);
 
     std::optional<Match> find(Site site, const Declined & declined) const;
-    std::optional<Sequel> find_sequel(Site site, const Match & match) const;
+
+    // The attention that follows a qkv window, where the two run as one. Its plan does the work of both.
+    std::optional<Match> find_sequel(Site site, const Match & match) const;
 
 private:
     std::vector<bool> enabled_;

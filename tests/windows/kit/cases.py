@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from gguf import GGMLQuantizationType
 
 from ggml_flashrt.models.presets import PRESETS, Preset
+from ggml_flashrt.models.published import ALL_PRESETS
 
 TINY = {name.removesuffix("-tiny"): preset for name, preset in PRESETS.items() if name.endswith("-tiny")}
 Q8_0 = int(GGMLQuantizationType.Q8_0)
@@ -26,6 +27,7 @@ class Case:
     first_position: int = 0
     watch: int | None = None  # an evaluation callback reads every n-th node, or PRODUCTS
     excused: tuple[str, ...] = ()  # windows that need not fire, though the model's tensors call for them
+    windows: tuple[str, ...] = ()  # that must fire in every form, where the tensors' names do not tell
     also: tuple[str, ...] = ()  # further windows that must fire at one token
     worst: float = 0  # a sum passes if its largest error, relative to its row, is within this
 
@@ -47,7 +49,7 @@ TENSORS = {
     "flint-no-scales": Case(tiny("flint", scales=False)),
     "qwen3moe-no-scales": Case(tiny("qwen3moe", scales=False)),
     "llama-biases-no-scales": Case(tiny("llama", biases=True, scales=False)),
-    "tied-head": Case(tiny("llama", tied_head=True)),
+    "tied-head": Case(tiny("llama", tied_head=True), excused=("p_lmhead",)),
     "q8_0-head": Case(tiny("flint", head_type="Q8_0")),
     "router-bias": Case(tiny("flint", router_bias=True)),
 }
@@ -129,3 +131,22 @@ STAGES = {
 }
 
 GROUPS = {"tensors": TENSORS, "shapes": SHAPES | CACHES, "values": VALUES, "placements": PLACEMENTS | STAGES}
+
+
+def _published(name, windows, excused=""):
+    return name, Case(ALL_PRESETS[f"{name}-tiny"], windows=tuple(windows.split()), excused=tuple(excused.split()))
+
+
+# No attention window takes heads of 256, and dense BF16 products are left to cuBLAS in prefill.
+_WIDE_HEADS, _ROUTED = "b_attn p_attn", "qkv oproj moeffn router lmhead"
+PUBLISHED = dict(
+    [
+        *(_published(f"qwen35-27b{mix}", "qkv oproj denseffn lmhead", _WIDE_HEADS) for mix in ("", "-fp8", "-q4km")),
+        *(_published(f"qwen35-35b{mix}", _ROUTED, _WIDE_HEADS) for mix in ("", "-q4km")),
+        _published("gemma4-26b", "qkv moeffn router denseffn", f"{_WIDE_HEADS} p_qkv p_denseffn"),
+        _published("gemma4-31b", "qkv qkrope denseffn", _WIDE_HEADS),
+        _published("nemotron-30b", f"{_ROUTED} denseffn", "p_qkv p_oproj"),
+        _published("qwen3-30b", f"{_ROUTED} qkrope", "p_lmhead"),
+        *(_published(name, f"{_ROUTED} qkrope") for name in ("gpt-oss-20b", "qwen3-30b-q8", "qwen3-30b-q4km")),
+    ]
+)

@@ -1,13 +1,17 @@
 """E4M3 by its definition, and a small graph for the FP8 windows."""
 
+import json
 from contextlib import ExitStack
 
 import numpy as np
 from gguf import GGMLQuantizationType as Type
+from gguf import GGUFReader
 from gguf.quants import quantize
 
 from ggml_flashrt.calibration.scales import scale_of
+from ggml_flashrt.calibration.store import TENSOR_SAMPLE_BYTES, overlay_fields
 from ggml_flashrt.host.ggml import new_graph
+from ggml_flashrt.host.probe import Probe
 from ggml_flashrt.models.encoder import encode_blocks
 
 # The value of each positive code. Code 127 is NaN.
@@ -20,6 +24,20 @@ def nearest(values, scale):
     scaled = np.float32(values) * (np.float32(1) / np.float32(scale))
     below, above = (np.searchsorted(TIES, np.abs(scaled), side) for side in ("left", "right"))
     return np.copysign(E4M3[np.where(below % 2, above, below)], scaled).astype(np.float32)
+
+
+def write_calibration(host, stored, input_scales, weight_scales, path):
+    """`stored` has the bytes of each weight."""
+    middles = {name: blocks.ravel()[(blocks.size - TENSOR_SAMPLE_BYTES) // 2 :] for name, blocks in stored.items()}
+    prints = {name: f"{Probe(host.probe).fnv1a(rest[:TENSOR_SAMPLE_BYTES]):x}" for name, rest in middles.items()}
+    path.write_text(json.dumps(overlay_fields(input_scales, weight_scales, prints)))
+
+
+def pretend_calibration(host, model, path):
+    """For a model's NVFP4 layers, with scales that are large enough but not measured."""
+    tensors = GGUFReader(model).tensors
+    stored = {each.name: each.data for each in tensors if each.tensor_type == Type.NVFP4 and "blk." in each.name}
+    write_calibration(host, stored, dict.fromkeys(stored, scale_of(64)), dict.fromkeys(stored, scale_of(2688)), path)
 
 
 WIDTH, HIDDEN = 576, 448  # neither fills its last panel

@@ -6,6 +6,8 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 from gguf.quants import dequantize, quantize
 
+from kit.sketch import F8_E4M3, K_QUANTS
+
 
 def memory(address, *shape, dtype=np.float32, strides=None):
     dtype = np.dtype(dtype)
@@ -14,8 +16,20 @@ def memory(address, *shape, dtype=np.float32, strides=None):
 
 
 def rounded(x, kind):
-    """As ggml's CPU backend rounds the input of a product, so that what is left to differ is the plan."""
+    """As ggml's CPU backend rounds the input of a product with such weights, so that what differs is the plan."""
+    if kind in K_QUANTS:
+        blocks = x.reshape(*x.shape[:-1], -1, 256)
+        steps = np.maximum(np.abs(blocks).max(axis=-1, keepdims=True), 1e-30) / 127
+        return (np.rint(blocks / steps) * steps).reshape(x.shape)
+    kind = Type.F32 if kind == F8_E4M3 else kind if kind in (Type.F32, Type.F16, Type.BF16) else Type.Q8_0
     return dequantize(quantize(x.astype(np.float32), kind), kind).astype(float)
+
+
+def decoded(data, kind):
+    if kind != F8_E4M3:
+        return dequantize(data, Type(kind))
+    bits = (data.astype(np.uint16) & 0x80) << 8 | (data.astype(np.uint16) & 0x7F) << 7
+    return bits.view(np.float16).astype(np.float32) * 256
 
 
 def normalize(norm, x):
@@ -25,9 +39,9 @@ def normalize(norm, x):
 
 
 def project(matrix, x, expert=0):
-    rows, row_bytes = matrix["rows"], matrix["width"] // 64 * 36
-    weights = dequantize(memory(matrix["data"], expert + 1, rows, row_bytes, dtype=np.uint8)[expert], Type.NVFP4)
-    out = rounded(x, Type.Q8_0) @ weights.T
+    rows, kind = matrix["rows"], matrix["format"]
+    weights = decoded(memory(matrix["data"], expert + 1, rows, matrix["row_bytes"], dtype=np.uint8)[expert], kind)
+    out = rounded(x, kind) @ weights.T
     if matrix["scale"]:
         out *= memory(matrix["scale"], expert + 1)[expert]
     return out + memory(matrix["bias"], expert + 1, rows)[expert] if matrix["bias"] else out
@@ -101,40 +115,61 @@ def run_normed(plan):
             finish_heads(ops, project(matrix, x).reshape(tokens, -1, ops["head_size"]))
 
 
-def route(router, gating, x):
-    kind, size = (Type.BF16, 2) if router["bf16"] else (Type.F32, 4)
-    matrix = dequantize(memory(router["data"], gating["experts"], size * x.shape[1], dtype=np.uint8), kind)
-    powers = np.exp(rounded(x, kind) @ matrix.T)
-    scores = powers / (1 + powers if gating["sigmoid"] else powers.sum(axis=1, keepdims=True))
+def sigmoid(x):
+    return (1 + np.tanh(x / 2)) / 2
+
+
+def softmax(x):
+    return np.exp(x) / np.exp(x).sum(axis=1, keepdims=True)
+
+
+def route(gating, logits):
+    scores = {"sigmoid": sigmoid, "softmax": softmax, "softmax_of_chosen": np.array}[gating["score"]](logits)
     ranked = scores + memory(gating["bias"], gating["experts"]) if gating["bias"] else scores
     ids = np.argsort(-ranked, kind="stable")[:, : gating["slots"]]
     weights = np.take_along_axis(scores, ids, axis=1)
+    if gating["score"] == "softmax_of_chosen":
+        weights = softmax(weights)
     if gating["normalize"]:
         weights /= np.maximum(weights.sum(axis=1, keepdims=True), gating["least_sum"])
     return ids, weights * gating["factor"]
 
 
-def swiglu(gate, up):
-    return gate * (1 + np.tanh(gate / 2)) / 2 * up
+def hidden_rows(activation, matrices, times):
+    """`times(matrix)` is a product of the FFN's input."""
+    gate, kind = times(matrices[0]), activation["kind"]
+    if kind == "relu_squared":
+        return gate.clip(min=0) ** 2
+    up = times(matrices[1])
+    if kind == "clamped_swiglu":
+        gate, up = gate.clip(max=activation["limit"]), up.clip(-activation["limit"], activation["limit"]) + 1
+        return up * gate * sigmoid(activation["alpha"] * gate)
+    return up * gate * sigmoid(gate if kind == "swiglu" else np.sqrt(8 / np.pi) * (gate + 0.044715 * gate**3))
 
 
 def run_ffn(plan):
     """The amax rescale is left out, as it cancels."""
-    tokens, slots = plan["tokens"], plan["gating"]["slots"]
-    width = plan["routed" if slots else "dense"][0]["width"]
-    x = normalize(plan["norm"], memory(plan["x"], tokens, width).astype(float))
+    tokens, slots, router = plan["tokens"], plan["gating"]["slots"], plan["router"]
+    raw = memory(plan["x"], tokens, plan["routed" if slots else "dense"][0]["width"]).astype(float)
+    x = normalize(plan["norm"], raw)
+    if plan["normed"]:
+        memory(plan["normed"], *x.shape)[...] = x
     total = 0
     if plan["dense"][0]["data"]:
-        gate, up, down = plan["dense"]
-        total += project(down, swiglu(project(gate, x), project(up, x)))
+        total = hidden_rows(plan["activation"], plan["dense"], lambda matrix: project(matrix, x))
+        total = project(plan["dense"][2], total) if plan["dense"][2]["data"] else total
+    if router["shared_gate"]:
+        total *= sigmoid(project(router["weights"] | {"data": router["shared_gate"], "rows": 1, "bias": 0}, x))
     if slots:
-        if plan["router"]["data"]:
-            ids, weights = route(plan["router"], plan["gating"], x)
+        if router["weights"]["data"]:
+            own = plan["norm"] | {"weight": router["norm_weight"] or plan["norm"]["weight"]}
+            ids, weights = route(plan["gating"], project(router["weights"], normalize(own, raw) * router["gain"]))
         else:
             ids, weights = given_ids(plan["given"], tokens), memory(plan["given_weights"], tokens, slots)
-        gate, up, down = plan["routed"]
-        hidden = swiglu(project_experts(gate, x[:, None], ids), project_experts(up, x[:, None], ids))
-        total += (project_experts(down, hidden, ids) * weights[..., None]).sum(axis=1)
+        hidden = hidden_rows(
+            plan["activation"], plan["routed"], lambda matrix: project_experts(matrix, x[:, None], ids)
+        )
+        total += (project_experts(plan["routed"][2], hidden, ids) * weights[..., None]).sum(axis=1)
     merge(plan["merge"], total)
 
 

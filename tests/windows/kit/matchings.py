@@ -32,13 +32,14 @@ def full_counts(preset, tokens, sequences=1, **changes):
         "denseffn": preset.layers - moe_layers,
         "moeffn": moe_layers,
         "router": moe_layers,
-        "lmhead": int(preset.head_type == "NVFP4" and not preset.tied_head),
+        "lmhead": 1,
     }
     return {form(window, tokens): count for window, count in (counts | changes).items() if count}
 
 
 def products_left(matching):
-    return [node.name for node in matching.left_to_stock() if node.nvfp4]
+    """Those with quantized weights."""
+    return [node.name for node in matching.left_to_stock() if node.weight_type not in ("", "f32", "f16", "bf16")]
 
 
 def reasons(matching, window):

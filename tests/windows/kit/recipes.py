@@ -4,7 +4,10 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 from gguf.quants import quantize
 
+from kit.sketch import ACTIVATIONS
+
 WIDTHS = (64, 128, 192, 576)
+LONG_WIDTHS = (1024, 1856, 2048, 2880, 4096, 5376, 9280)  # around the turns of stock's threads, and in slices
 POOL_MAX, POOL_AVERAGE = 0, 1
 ROPE_NORMAL, ROPE_NEOX = 0, 2
 
@@ -18,8 +21,8 @@ def _vector(s, values, tokens):
     return s.graph.input(values) if s.odd("an input for a weight", 1) else s.graph.weight(values)
 
 
-def _norm(s, x):
-    normed = s.op("rms_norm", s.strided(x), s.pick(1e-6, 0.5))
+def _norm(s, x, eps=None):
+    normed = s.op("rms_norm", s.strided(x), eps or s.pick(1e-6, 0.5))
     return s.op("mul", normed, _vector(s, s.factors(x.ne[0]), x.ne[1]))
 
 
@@ -57,23 +60,29 @@ def _project_experts(s, x, rows, experts, ids, gain=1.0, biases=(0, 0, 0, 1)):
         return _given_ids(s, experts, ids.ne[0]) if s.odd("other ids", 2) else ids
 
     out = s.op("mul_mat_id", s.matrix(experts, rows, x.ne[0]), s.strided(x), chosen())
-    if gain != 1 or s.pick(0, 1, 1):
+    if gain != 1 or s.pick(0, 0, *(1,) * (4 if s.format == Type.NVFP4 else 1)):
         scales = s.op("reshape_3d", s.graph.weight(gain * s.factors(experts)), 1, experts, 1)
         out = s.op("mul", out, s.op("get_rows", s.op("repeat_4d", scales, 1, experts, s.tokens, 1), chosen()))
     return s.op("add_id", out, s.graph.weight(s.floats(experts, rows)), chosen()) if s.pick(*biases) else out
 
 
-def _glu(s, gate, up):
+def _activated(s, project):
+    """The hidden rows of an FFN. All of a sketch's have the same kind of activation, unless by chance."""
+    kind = s.pick(*ACTIVATIONS, "reglu") if s.odd("another activation") else s.activation
+    gate = project()
+    if kind == "relu_squared":
+        return s.op("sqr", s.op("relu", gate))
+    up = project()
     if s.odd("gate and up in turn"):
         s.graph.expand(up)
-    if s.odd("another GLU"):
-        return s.pick(lambda: s.op("geglu_split", gate, up), lambda: s.op("swiglu_oai", gate, up, 1.7, 1.0))()
-    return s.op("swiglu_split", gate, up)
+    if kind == "swiglu_oai":
+        return s.op(kind, gate, up, *((1.7, 1.0) if s.odd("another slope and limit", 8) else (1.702, 7.0)))
+    return s.op(f"{kind}_split", gate, up)
 
 
 def _dense(s, x):
-    hidden = s.pick(*WIDTHS)
-    return _project(s, _glu(s, _project(s, x, hidden), _project(s, x, hidden)), x.ne[0])
+    hidden = s.width(*WIDTHS)
+    return _project(s, _activated(s, lambda: _project(s, x, hidden)), x.ne[0])
 
 
 def _merge(s, branch, residual):
@@ -87,30 +96,35 @@ def _merge(s, branch, residual):
 
 
 def projection(s):
-    width = s.pick(*WIDTHS)
-    rows = s.pick(width, width, 1, 52, 203)
+    width = s.width(*WIDTHS)
+    rows = s.pick(width, width, 1, 52, 56, 203)
     x = s.rows(s.tokens, width)
     residual = x if rows == width and s.coin() else s.rows(s.tokens, rows)
     out = _project(s, x, rows)
     s.output(_merge(s, out, residual) if s.coin() else out)
 
 
+def long_projection(s):
+    rows, x = s.pick(8, 56, 136), s.rows(s.tokens, s.width(*LONG_WIDTHS))
+    s.output(_merge(s, _project(s, x, rows), s.rows(s.tokens, rows)))
+
+
 def expert_projection(s):
     experts = s.pick(3, 8, 40)
     slots = s.pick(1, 2, 3, experts)
-    x = s.rows(s.tokens, s.pick(1, slots), s.pick(64, 192))
-    rows = s.pick(4, 52, 67)
+    x = s.rows(s.tokens, s.pick(1, slots), s.width(64, 192))
+    rows = s.pick(4, 52, 56, 67)
     s.trips_cuda |= s.tokens == 1 and rows % 4 != 0  # it writes past one slot's rows into the next slot's
     s.output(_project_experts(s, x, rows, experts, _given_ids(s, experts, slots)))
 
 
 def dense_ffn(s):
-    x = s.rows(s.tokens, s.pick(*WIDTHS))
+    x = s.rows(s.tokens, s.width(*WIDTHS))
     s.output(_merge(s, _dense(s, _norm(s, x) if s.pick(0, 1, 1) else x), x))
 
 
 def head(s):
-    normed = _norm(s, s.rows(s.tokens, s.pick(*WIDTHS)))
+    normed = _norm(s, s.rows(s.tokens, s.width(*WIDTHS)))
     if s.coin():
         s.output(normed)
     s.output(_project(s, normed, s.pick(256, 259)))
@@ -143,7 +157,7 @@ def _store(s, heads):
 def qkv(s):
     size, kv_heads = s.pick(32, 64, 128), s.pick(1, 3)
     positions = s.graph.input(s.random.integers(900, size=s.tokens, dtype=np.int32))
-    normed = _norm(s, s.rows(s.tokens, s.pick(*WIDTHS)))
+    normed = _norm(s, s.rows(s.tokens, s.width(*WIDTHS)))
     lanes = [_project(s, normed, size * count) for count in (2 * kv_heads, kv_heads, kv_heads)]
     if s.coin():
         for lane in lanes:
@@ -163,6 +177,13 @@ def _route(s, x, experts, slots):
     matrix = s.floats(experts, x.ne[0]) / np.float32(x.ne[0] ** 0.5)
     kind = Type.F16 if s.odd("an F16 router") else s.pick(Type.F32, Type.BF16)
     logits = s.op("mul_mat", s.graph.weight(quantize(matrix, kind).view(np.uint8), kind), x)
+    if s.pick(0, 0, 1):
+        logits = s.op("add", logits, _vector(s, s.floats(experts), s.tokens))
+    if s.pick(0, 0, 0, 1):
+        scores = s.graph.expand(s.op("reshape_3d", logits, 1, experts, s.tokens))
+        ids = s.op("argsort_top_k", logits, slots)
+        chosen = s.op("reshape_2d", s.op("get_rows", scores, ids), slots, s.tokens)
+        return ids, s.graph.expand(s.op("reshape_3d", s.op("soft_max", chosen), 1, slots, s.tokens))
     if s.odd("another gating function"):
         scores = s.pick(lambda: s.op("exp", logits), lambda: s.op("soft_max_ext", logits, None, 2.0, 0.0))()
     else:
@@ -201,25 +222,38 @@ def _sum_slots(s, weighted):
 
 
 def moe_ffn(s):
-    width, hidden_width, experts, slots = s.pick(64, 192), s.pick(64, 128), s.pick(8, 16, 12), s.pick(2, 3, 6)
+    if s.tokens == 1 and s.format in (Type.F32, Type.F16, Type.BF16):  # stock would use its tensor cores
+        s.format = s.pick(Type.Q8_0, Type.MXFP4, Type.Q4_K, s.format)
+    width, hidden_width, experts, slots = s.width(64, 192), s.width(64, 128), s.pick(8, 16, 32, 12), s.pick(2, 3, 6)
     residual = s.rows(s.tokens, width)
-    if s.pick(0, 1, 1, 1):
+    if s.pick(0, 0, 0, 0, 1):
+        eps = s.pick(1e-6, 0.5)
+        own = s.op("mul", s.op("scale", s.op("rms_norm", residual, eps), 0.7), s.graph.weight(s.factors(width)))
+        ids, weights = _route(s, own, experts, slots)
+        x = _norm(s, residual, None if s.odd("the two norms differ") else eps)
+    elif s.pick(0, 1, 1, 1):
         x = _norm(s, residual)
         ids, weights = _route(s, x, experts, slots)
     else:
         x = s.rows(s.tokens, width)
         ids, weights = _given_ids(s, experts, slots), s.computed(s.factors(s.tokens, slots, 1))
-    rescaled = s.coin()
+    rescaled = s.activation == "swiglu" and s.coin()
     gain = s.pick(1.0, 40.0) if rescaled else 1.0
     stacked = s.op("reshape_3d", x, width, 1, s.tokens)
-    hidden = _glu(s, *(_project_experts(s, stacked, hidden_width, experts, ids, gain) for _ in range(2)))
+    hidden = _activated(s, lambda: _project_experts(s, stacked, hidden_width, experts, ids, gain))
     factor = _rescale_factor(s, hidden) if rescaled else None
     down_input = s.op("div", hidden, factor) if rescaled else hidden
-    out = _project_experts(s, down_input, width, experts, ids, 1 / gain**2, (0,) * 15 + (1,))
+    out = _project_experts(s, down_input, width, experts, ids, 1 / gain**2, (0,) * (15 if rescaled else 2) + (1,))
     if rescaled and not s.odd("the rescale is not undone"):
         out = s.op("mul", out, factor)
     total = _sum_slots(s, s.graph.expand(s.op("mul", out, weights)))
-    s.output(_merge(s, s.op("add", total, _dense(s, x)) if s.coin() else total, residual))
+    if s.coin():
+        shared = _dense(s, x)
+        if s.coin():
+            gate = s.op("mul_mat", s.graph.weight(s.floats(1, width) / np.float32(width**0.5)), x)
+            shared = s.op("mul", shared, s.op("sigmoid", gate))
+        total = s.op("add", total, shared)
+    s.output(_merge(s, total, residual))
 
 
 def _cache(s, streams, cells, heads, size):
@@ -257,6 +291,7 @@ def attention(s):
 # With the one-token names of the windows that each must reach in all three forms.
 RECIPES = {
     projection: ("matvec", "oproj"),
+    long_projection: ("oproj",),
     expert_projection: ("matvec_id",),
     dense_ffn: ("denseffn",),
     head: ("lmhead",),
@@ -264,3 +299,12 @@ RECIPES = {
     moe_ffn: ("moeffn", "router"),
     attention: ("attn",),
 }
+
+
+def many_long_sequences(s, sequences=72):
+    """Attention whose partial sums exceed the 32 MiB that it takes at once."""
+    s.tokens, cells, size = sequences, 4096, 128
+    q = s.graph.op("permute", s.graph.input(s.floats(sequences, 1, 64, size)), 0, 2, 1, 3)
+    k, v = (s.graph.weight(s.floats(sequences, 1, cells, size).astype(np.float16)) for _ in range(2))
+    mask = s.graph.input(np.zeros((sequences, 1, 1, cells), np.float16))
+    s.output(s.graph.op("flash_attn_ext", q, k, v, mask, 0.125, 0.0, 0.0))

@@ -5,12 +5,15 @@ from contextlib import contextmanager
 
 import numpy as np
 from gguf import GGMLQuantizationType as Type
-from gguf.quants import dequantize, quantize
 
 from ggml_flashrt.host.ggml import new_graph
 from ggml_flashrt.models import nvfp4
 
 TOKENS = (1, 1, 1, 1, 2, 3, 9, 127, 128, 129, 140)
+F8_E4M3 = 43  # ggml's number for it, which the gguf package lacks
+FORMATS = (Type.NVFP4, Type.Q8_0, Type.MXFP4, Type.BF16, F8_E4M3, Type.F16, Type.F32, Type.Q4_K, Type.Q5_K, Type.Q6_K)
+K_QUANTS = FORMATS[-3:]  # for widths that are multiples of 256
+ACTIVATIONS = ("swiglu", "geglu", "swiglu_oai", "relu_squared")
 VIEWS = ("reshape", "view", "permute")
 
 
@@ -23,15 +26,22 @@ class Sketch:
         self.graph = graph
         self.random = np.random.default_rng(seed)
         self.tokens = self.pick(*TOKENS)
+        self.format = self.pick(Type.NVFP4, Type.NVFP4, *FORMATS)
+        self.activation = self.pick("swiglu", *ACTIVATIONS)
         self.oddities = []
         self.outputs = []
         self.trips_cuda = False  # stock's CUDA backend claims to support the graph, but faults or overruns
         self._oddness = self.pick(0, 0.004, 0.012, 0.03)
+        self._has_expert_bias = False
         self._nodes = []
         self._read_later = []
 
     def pick(self, *choices):
         return choices[self.random.integers(len(choices))]
+
+    def width(self, *choices):
+        """One that the format's blocks divide."""
+        return -(-self.pick(*choices) // 256) * 256 if self.format in K_QUANTS else self.pick(*choices)
 
     def coin(self):
         return self.pick(False, True)
@@ -60,14 +70,15 @@ class Sketch:
 
     def matrix(self, *sizes):
         """Weights that keep the size of their input. `sizes` end with the width."""
+        kind = self.pick(*FORMATS, Type.Q4_0) if self.odd("weights of another format", 8) else self.format
+        if kind != Type.NVFP4 and (kind not in K_QUANTS or sizes[-1] % 256 == 0):
+            return self.graph.encoded(self.floats(*sizes) / sizes[-1] ** 0.5, kind)
         groups = np.prod(sizes) // nvfp4.GROUP
         scales = nvfp4.nearest_scale(self.factors(groups) / (3.5 * sizes[-1] ** 0.5))
         if self.odd("scale bytes 0x00 and 0x7F"):
             scales[::7], scales[3::7] = 0x00, 0x7F
         codes = self.random.integers(16, size=np.prod(sizes), dtype=np.uint8)
         blocks = nvfp4.pack(scales, codes).reshape(*sizes[:-1], -1)
-        if self.odd("Q8_0 weights", 1):
-            return self.graph.weight(quantize(dequantize(blocks, Type.NVFP4), Type.Q8_0), Type.Q8_0)
         if len(sizes) == 2 and self.odd("every other row of the weights", 1):
             whole = self.graph.weight(blocks.repeat(2, axis=0), Type.NVFP4)
             return self.graph.op("view_2d", whole, sizes[1], sizes[0], 2 * whole.nb[1], whole.nb[1])
@@ -87,6 +98,7 @@ class Sketch:
         arguments = [self._operand(name, each) if self._is_computed(each) else each for each in arguments]
         if name in ("add", "mul") and shape(arguments[0]) == shape(arguments[1]) and self.odd(f"swapped {name}"):
             arguments.reverse()
+        self._has_expert_bias |= name == "add_id"
         node = self.graph.op(name, *arguments)
         if node.type != Type.F32 or not self._is_contiguous(node):
             return node
@@ -101,6 +113,8 @@ class Sketch:
         self.outputs.append(self.graph.output(tensor))
 
     def finish(self):
+        if self._has_expert_bias:  # its fusion asserts that such a bias is added to the node before
+            self.trips_cuda |= any(name.endswith("reads another tensor") for name in self.oddities)
         for node in self._read_later:
             self.output(self.graph.op("neg", node))
 

@@ -22,7 +22,7 @@ class Computed:
 
 
 def _read(sketch, seed):
-    name = f"seed {seed}, {sketch.tokens} tokens ({', '.join(sketch.oddities) or 'plain'})"
+    name = f"seed {seed}, {sketch.tokens} tokens, format {sketch.format!r} ({', '.join(sketch.oddities) or 'plain'})"
     return Computed(name, [sketch.graph.read(tensor) for tensor in sketch.outputs], sketch.tokens)
 
 

@@ -9,6 +9,7 @@ from ggml_flashrt.host.stats import fire_counts
 from kit.cases import Case
 
 TRIAL_MARK = "frt-trial "  # starts each trial's part of a worker's log
+TRACE_VARIABLE = "TRIALS_TRACE_KERNELS"
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class Outcome:
     digest: int = 0  # of what an evaluation callback read
     log: str = ""
     crash: str | None = None
+    kernels: set[str] = field(default_factory=set)  # that it launched, with TRACE_VARIABLE set
 
     @property
     def fired(self):

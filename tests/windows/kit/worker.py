@@ -5,7 +5,7 @@ import os
 import pickle
 import sys
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from itertools import groupby
 from pathlib import Path
@@ -13,10 +13,12 @@ from unittest.mock import patch
 
 import numpy as np
 
+from ggml_flashrt.bench.cupti import Tracer
 from ggml_flashrt.host.binding import load_binding, load_model
 from ggml_flashrt.host.builds import Builds
+from ggml_flashrt.host.cupti_library import cupti_library
 from ggml_flashrt.host.probe import Probe
-from kit.trials import TRIAL_MARK, Outcome
+from kit.trials import TRACE_VARIABLE, TRIAL_MARK, Outcome
 
 LONGEST_TEXT = 16_384
 
@@ -69,6 +71,7 @@ def run_trial(model, library, trial):
 def main(folder):
     job = pickle.loads((folder / "job").read_bytes())
     builds = Builds(job.build.parent)
+    tracer = Tracer(cupti_library(builds)) if TRACE_VARIABLE in os.environ else None
     llama = load_binding(job.build)
     library = Probe(builds.probe).library
 
@@ -80,7 +83,9 @@ def main(folder):
         with on_cpu(library, pattern) as placed, load_model(llama, path, n_gpu_layers=gpu_layers, **placed) as model:
             for number, (trial, _path) in entries:
                 print(f"\n{TRIAL_MARK}{trial.name}", file=sys.stderr, flush=True)
-                outcome = run_trial(model, library, trial)
+                with tracer.tracing() if tracer else nullcontext([]) as launches:
+                    outcome = run_trial(model, library, trial)
+                outcome.kernels = {launch.kernel.rpartition("::")[2] for launch in launches}
                 (folder / str(number)).write_bytes(pickle.dumps(outcome))
 
 

@@ -5,16 +5,19 @@
 // bytes. Each warp copies its own tiles to shared memory, two ahead.
 #include "core/launch.cuh"
 #include "kernels/attention/attention.h"
+#include "kernels/attention/cache.h"
 #include "kernels/attention/softmax.cuh"
 
-namespace flashrt {
+namespace flashrt::attention {
 namespace {
 
-constexpr int kWarps = 4;
+constexpr int kWarps = SplitArgs::kWarps;
 constexpr int kTileCells = 16;
-constexpr int kWarpTiles = AttentionArgs::kSplitCells / kTileCells / kWarps;
-constexpr int kGroup = 8;
+constexpr int kWarpTiles = SplitArgs::kSplitCells / kTileCells / kWarps;
+constexpr int kGroup = SplitArgs::kGroupHeads;
 constexpr float kLowGain = 2048.0f; // keeps low halves out of F16's subnormals
+
+using State = Softmax<Rounding::decode>;
 
 // Two values as F16, and what rounding took from them, times kLowGain.
 __device__ __forceinline__ uint2 split(float a, float b) {
@@ -52,8 +55,8 @@ union WarpMemory {
     } result;
 };
 
-template <int kHeadSize>
-__global__ void __launch_bounds__(32 * kWarps, 3) attend_split(const __grid_constant__ AttentionArgs args) {
+template <typename Cache, int kHeadSize>
+__global__ void __launch_bounds__(32 * kWarps, 3) attend_split(const __grid_constant__ SplitArgs args) {
     extern __shared__ __align__(16) char memory[];
     auto * const shared = reinterpret_cast<WarpMemory<kHeadSize> *>(memory);
     const int warp = warp_index(), lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
@@ -64,16 +67,16 @@ __global__ void __launch_bounds__(32 * kWarps, 3) attend_split(const __grid_cons
     pdl_wait();
 
     // Warps take the split's tiles in turn. Each lane keeps the mask and the cell of two columns.
-    const char * k = args.k.data + sequence * args.k.sequence_stride + kv_head * args.k.head_stride;
-    const char * v = args.v.data + sequence * args.v.sequence_stride + kv_head * args.v.head_stride;
-    const int column = blockIdx.y * AttentionArgs::kSplitCells + (lane / 8 * kWarps + warp) * kTileCells + lane % 8;
+    constexpr int kPieces = kHeadSize / 8;
+    const typename Cache::Reader keys(args.k, sequence, kv_head, lane % kPieces),
+        values(args.v, sequence, kv_head, lane % kPieces);
+    const int column = blockIdx.y * SplitArgs::kSplitCells + (lane / 8 * kWarps + warp) * kTileCells + lane % 8;
     float masks[2];
     int cells[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
         masks[half] = __half2float(__ushort_as_half(args.mask[sequence * args.mask_stride + column + 8 * half]));
-        cells[half] =
-            args.rows ? max(args.rows[size_t(sequence) * args.cells + column + 8 * half], 0) : column + 8 * half;
+        cells[half] = cell_of(args, sequence, column + 8 * half);
     }
     static_assert(kWarpTiles * 8 == 32, "a warp's lanes cover its tiles");
 
@@ -92,16 +95,13 @@ __global__ void __launch_bounds__(32 * kWarps, 3) attend_split(const __grid_cons
     const auto request = [&](int tile) {
         if (tile < kWarpTiles && (visible >> 8 * tile & 0xff)) {
             auto & stage = shared[warp].stages[tile % 2];
-            constexpr int kPieces = kHeadSize / 8;
             __syncwarp();
 #pragma unroll
             for (int first = 0; first < kTileCells; first += 32 / kPieces) {
                 const int cell = first + lane / kPieces, piece = lane % kPieces;
                 const uint32_t row = __shfl_sync(kAllLanes, cells[first / 8], 8 * tile + cell % 8);
-                copy_async(&stage.keys[cell][key_place(cell, piece)],
-                           k + size_t(row) * uint32_t(args.k.cell_stride) + 16 * piece);
-                copy_async(&stage.values[cell][value_place(cell, piece)],
-                           v + size_t(row) * uint32_t(args.v.cell_stride) + 16 * piece);
+                keys.copy(&stage.keys[cell][key_place(cell, piece)], row);
+                values.copy(&stage.values[cell][value_place(cell, piece)], row);
             }
         }
         commit_copies();
@@ -118,7 +118,7 @@ __global__ void __launch_bounds__(32 * kWarps, 3) attend_split(const __grid_cons
     }
 
     float out[kHeadSize / 8][4] = {};
-    float top = kNoScore, total = 0.0f;
+    State softmax;
 #pragma unroll 1
     for (int tile = 0; tile < kWarpTiles; request(tile++ + 2)) {
         if ((visible >> 8 * tile & 0xff) == 0) {
@@ -148,28 +148,25 @@ __global__ void __launch_bounds__(32 * kWarps, 3) attend_split(const __grid_cons
                 p[c] = mask[c] != -INFINITY ? joined(scores, c % 2) + mask[c] : -INFINITY;
             }
         }
-        const float new_top = fmaxf(top, lane_max<4>(fmaxf(fmaxf(p[0], p[1]), fmaxf(p[2], p[3]))));
-        const float fade = __expf(top - new_top);
-        top = new_top;
-        total *= fade;
+        const float fade = softmax.raise(lane_max<4>(fmaxf(fmaxf(p[0], p[1]), fmaxf(p[2], p[3]))));
+        softmax.total *= fade;
 #pragma unroll
         for (float & x : p) {
-            x = __expf(x - top);
-            total += x;
+            softmax.total += x = softmax.weight(x);
         }
         const uint4 weights = fragment(split(p[0], p[1]), split(p[2], p[3]));
-        uint4 values[4];
+        uint4 pieces[4];
 #pragma unroll
         for (int n = 0; n < kHeadSize / 8; ++n) {
             if (n % 8 == 0) {
 #pragma unroll
                 for (int c = 0; c < 4; ++c) {
                     const int cell = c / 2 * 8 + 2 * t + c % 2;
-                    values[c] = stage.values[cell][value_place(cell, n + g)];
+                    pieces[c] = stage.values[cell][value_place(cell, n + g)];
                 }
             }
             // Column g of tile n is value 64 * (n / 8) + 8 * g + n % 8 of the head.
-            const auto word = [&](int c) { return reinterpret_cast<const uint32_t *>(&values[c])[n % 8 / 2]; };
+            const auto word = [&](int c) { return reinterpret_cast<const uint32_t *>(&pieces[c])[n % 8 / 2]; };
             const int pick = n % 2 ? 0x7632 : 0x5410;
 #pragma unroll
             for (float & x : out[n]) {
@@ -180,9 +177,9 @@ __global__ void __launch_bounds__(32 * kWarps, 3) attend_split(const __grid_cons
     }
 
     __syncwarp();
-    total = lane_sum<4>(total);
+    const float total = lane_sum<4>(softmax.total);
     if (t == 0) {
-        shared[warp].result.stats[g] = {top, total};
+        shared[warp].result.stats[g] = {softmax.top, total};
     }
 #pragma unroll
     for (int n = 0; n < kHeadSize / 8; n += 4) {
@@ -204,7 +201,7 @@ __global__ void __launch_bounds__(32 * kWarps, 3) attend_split(const __grid_cons
         }
 #pragma unroll
         for (int w = 0; w < kWarps; ++w) {
-            const float fade = __expf(shared[w].result.stats[head].x - stats.x);
+            const float fade = State::fade(shared[w].result.stats[head].x - stats.x);
             stats.y = fmaf(shared[w].result.stats[head].y, fade, stats.y);
             sum = sum + reinterpret_cast<const float4 *>(shared[w].result.out[head])[quad] * fade;
         }
@@ -216,15 +213,11 @@ __global__ void __launch_bounds__(32 * kWarps, 3) attend_split(const __grid_cons
     }
 }
 
-constexpr int kJoinedSplits = 16;
-
-struct JoinLaunch : AttentionArgs {
-    int stride; // between the splits that hold an earlier pass's results
-};
+constexpr int kJoinedSplits = JoinArgs::kJoinedSplits;
 
 // One warp joins up to 16 of a head's splits, in order, into the first of them, or into the output if that is all.
 // A wholly masked split adds exact zeros, so a sequence's bits do not depend on the longest one.
-__global__ void __launch_bounds__(32 * kWarps) join_splits(const __grid_constant__ JoinLaunch args) {
+__global__ void __launch_bounds__(32 * kWarps) join_splits(const __grid_constant__ JoinArgs args) {
     const int row = blockIdx.x * kWarps + warp_index(), lane = threadIdx.x % 32;
     const int quads = args.head_size / 4, stride = args.stride, start = blockIdx.y * kJoinedSplits * stride;
     const int end = min(args.splits() - start, kJoinedSplits * stride);
@@ -239,7 +232,7 @@ __global__ void __launch_bounds__(32 * kWarps) join_splits(const __grid_constant
     float2 * const stats = reinterpret_cast<float2 *>(args.partial_stats) + partial;
     float4 * const parts = reinterpret_cast<float4 *>(args.partial_out) + partial * quads + lane % quads;
     const float sink = args.sinks ? args.sinks[row % args.heads] : -INFINITY;
-    float top = kNoScore, total = 0.0f;
+    State softmax;
     float4 sum{};
     constexpr int kAhead = 8;
 #pragma unroll 1
@@ -254,11 +247,7 @@ __global__ void __launch_bounds__(32 * kWarps) join_splits(const __grid_constant
         }
 #pragma unroll
         for (int i = 0; i < kAhead; ++i) {
-            const float new_top = fmaxf(top, next_stats[i].x);
-            const float fade = __expf(top - new_top), gain = __expf(next_stats[i].x - new_top);
-            top = new_top;
-            total = total * fade + next_stats[i].y * gain;
-            sum = sum * fade + next_parts[i] * gain;
+            sum = softmax.merge({next_stats[i].x, next_stats[i].y})(sum, next_parts[i]);
         }
     }
     __syncwarp();
@@ -267,24 +256,24 @@ __global__ void __launch_bounds__(32 * kWarps) join_splits(const __grid_constant
             *parts = sum;
         }
         if (lane == 0) {
-            *stats = {top, total};
+            *stats = {softmax.top, softmax.total};
         }
     } else if (lane < quads) {
-        reinterpret_cast<float4 *>(args.out)[size_t(row) * quads + lane] = sum * reciprocal(total + __expf(sink - top));
+        reinterpret_cast<float4 *>(args.out)[size_t(row) * quads + lane] =
+            sum * reciprocal(softmax.total + softmax.weight(sink));
     }
 }
 
 } // namespace
 
-void attend(const Queue & queue, const AttentionArgs & args) {
-    const dim3 grid(args.kv_heads * ceil_div(args.heads / args.kv_heads, kGroup), args.splits(), args.sequences);
-    launch(queue, args.head_size == 64 ? attend_split<64> : attend_split<128>, grid, 32 * kWarps,
-           kWarps * (args.head_size == 64 ? sizeof(WarpMemory<64>) : sizeof(WarpMemory<128>)), args);
-    for (int stride = 1; stride == 1 || stride < args.splits(); stride *= kJoinedSplits) {
-        const dim3 joins(ceil_div(args.sequences * args.heads, kWarps),
-                         ceil_div(args.splits(), stride * kJoinedSplits));
-        launch(queue, join_splits, joins, 32 * kWarps, 0, JoinLaunch{args, stride});
-    }
+void launch(const Queue & queue, const Grid & grid, const SplitArgs & args) {
+    with_cache(args, [&](auto cache, auto size) {
+        launch_with<WarpMemory<size>[kWarps], kSharedBytes>(queue, grid, attend_split<decltype(cache), size>, args);
+    });
 }
 
-} // namespace flashrt
+void launch(const Queue & queue, const Grid & grid, const JoinArgs & args) {
+    launch_kernel(queue, grid, join_splits, args);
+}
+
+} // namespace flashrt::attention

@@ -4,23 +4,24 @@
 // starts on the cells that its first block has reached, and wraps around. Its pieces are joined from the last to the
 // first. Here one block takes all pieces of a tile of rows, in that order.
 #include "core/launch.cuh"
+#include "kernels/attention/cache.h"
 #include "kernels/attention/mask_tiles.cuh"
 #include "kernels/attention/softmax.cuh"
 
-namespace flashrt {
+namespace flashrt::attention {
 namespace {
 
-constexpr int kTileCells = AttentionArgs::kTileCells;
+constexpr int kTileCells = ExactPrefillArgs::kTileCells;
 constexpr int kThreads = 2 * Splitting::kTileRows;
 
 template <int kHeadSize>
 struct Shared {
     using Tile = uint4[kTileCells][kHeadSize / 8]; // a row's pieces are permuted
     Tile keys[2], values[2];
-    uint8_t states[AttentionArgs::kMostTiles];
+    uint8_t states[ExactPrefillArgs::kMostTiles];
 };
 
-static_assert(sizeof(Shared<128>) <= Splitting::kSharedBytes, "the matcher counts on this");
+using State = Softmax<Rounding::stock_mma>;
 
 // A lane's rows g and g + 8 of its warp's 16, in one of stock's pieces.
 template <int kHeadSize>
@@ -28,7 +29,7 @@ struct Piece {
     using Tile = typename Shared<kHeadSize>::Tile;
 
     uint32_t sums[kHeadSize / 8][2] = {}; // F16 pairs
-    float tops[2] = {kNoScore, kNoScore}, totals[2] = {};
+    State softmax[2];
 
     __device__ __forceinline__ void scale(int row, float by) {
 #pragma unroll
@@ -59,13 +60,13 @@ struct Piece {
                 const float2 mask = masks[0] ? __half22float2(masks[row][4 * n]) : float2{};
                 best = fmaxf(best, fmaxf(p[n][2 * row] += mask.x, p[n][2 * row + 1] += mask.y));
             }
-            const float kept = raise_top(tops[row], lane_max<4>(best + kHeadroom));
+            const float kept = softmax[row].raise(lane_max<4>(best + kHeadroom));
 #pragma unroll
             for (int i = 0; i < kTileCells / 4; ++i) {
                 float & x = p[i / 2][2 * row + i % 2];
-                sum += x = __expf(x - tops[row]);
+                sum += x = softmax[row].weight(x);
             }
-            totals[row] = fmaf(kept, totals[row], sum);
+            softmax[row].add(kept, sum);
             scale(row, kept);
         }
 #pragma unroll
@@ -82,8 +83,8 @@ struct Piece {
     }
 };
 
-template <int kHeadSize>
-__global__ void __launch_bounds__(kThreads, 2) attend_rows(const __grid_constant__ AttentionArgs args) {
+template <typename Cache, int kHeadSize>
+__global__ void __launch_bounds__(kThreads, 2) attend_rows(const __grid_constant__ ExactPrefillArgs args) {
     extern __shared__ __align__(16) char memory[];
     auto & shared = *reinterpret_cast<Shared<kHeadSize> *>(memory);
     const int ratio = args.heads / args.kv_heads, group_heads = args.splitting.group_heads;
@@ -115,19 +116,16 @@ __global__ void __launch_bounds__(kThreads, 2) attend_rows(const __grid_constant
     }
     __syncthreads();
 
+    constexpr int kPieces = kHeadSize / 8;
+    const int own_piece = threadIdx.x % kPieces;
+    const typename Cache::Reader keys(args.k, sequence, kv_head, own_piece),
+        values(args.v, sequence, kv_head, own_piece);
     const auto request = [&](int tile, int stage) {
-        constexpr int kPieces = kHeadSize / 8;
-        const int piece = threadIdx.x % kPieces;
 #pragma unroll
         for (int first = 0; tile >= 0 && first < kTileCells; first += kThreads / kPieces) {
-            const int row = first + threadIdx.x / kPieces, column = tile * kTileCells + row;
-            const size_t cell = args.rows ? max(args.rows[size_t(sequence) * args.cells + column], 0) : column;
-            const auto from = [&](const KvCache & cache) {
-                return cache.data + sequence * cache.sequence_stride + kv_head * cache.head_stride +
-                       cell * cache.cell_stride + 16 * piece;
-            };
-            copy_async(&shared.keys[stage][row][piece ^ row % 8], from(args.k));
-            copy_async(&shared.values[stage][row][piece ^ row % 8], from(args.v));
+            const int row = first + threadIdx.x / kPieces, cell = cell_of(args, sequence, tile * kTileCells + row);
+            keys.copy(&shared.keys[stage][row][own_piece ^ row % 8], cell);
+            values.copy(&shared.values[stage][row][own_piece ^ row % 8], cell);
         }
         commit_copies();
     };
@@ -138,7 +136,8 @@ __global__ void __launch_bounds__(kThreads, 2) attend_rows(const __grid_constant
     const auto stretch_of = [&](int64_t place) { return ((place + 1) * blocks - 1) / all * all / blocks; };
     const int turn = (first - stretch_of(first)) % tiles;
 
-    float out[kHeadSize / 8][4] = {}, tops[2] = {kNoScore, kNoScore}, totals[2] = {};
+    float out[kHeadSize / 8][4] = {};
+    State softmax[2];
 #pragma unroll 1
     for (int end = tiles, start; end > 0; end = start) {
         int step = start = max(stretch_of(first + end - 1) - first, int64_t(0));
@@ -172,19 +171,17 @@ __global__ void __launch_bounds__(kThreads, 2) attend_rows(const __grid_constant
         }
 #pragma unroll
         for (int row = 0; row < 2; ++row) {
-            float total = lane_sum<4>(piece.totals[row]);
+            State & own = piece.softmax[row];
+            own.total = lane_sum<4>(own.total);
             if (args.sinks && end == tiles) {
-                const float sink = args.sinks[heads[row]], kept = raise_top(piece.tops[row], sink);
-                total = fmaf(kept, total, __expf(sink - piece.tops[row]));
-                piece.scale(row, kept);
+                piece.scale(row, own.meet_sink(args.sinks[heads[row]]));
             }
-            const float kept = raise_top(tops[row], piece.tops[row]), gain = fade(piece.tops[row] - tops[row]);
-            totals[row] = fmaf(kept, totals[row], gain * total);
+            const State::Blend blend = softmax[row].merge(own);
 #pragma unroll
             for (int n = 0; n < kHeadSize / 8; ++n) {
                 const float2 sum = __half22float2(bit_cast<half2>(piece.sums[n][row]));
-                out[n][2 * row] = fmaf(kept, out[n][2 * row], gain * (sum.x + 0.0f));
-                out[n][2 * row + 1] = fmaf(kept, out[n][2 * row + 1], gain * (sum.y + 0.0f));
+                out[n][2 * row] = blend(out[n][2 * row], sum.x + 0.0f);
+                out[n][2 * row + 1] = blend(out[n][2 * row + 1], sum.y + 0.0f);
             }
         }
     }
@@ -192,7 +189,7 @@ __global__ void __launch_bounds__(kThreads, 2) attend_rows(const __grid_constant
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
         const size_t head = (size_t(sequence) * args.queries + queries[row]) * args.heads + heads[row];
-        const float inverse = reciprocal(totals[row]);
+        const float inverse = reciprocal(softmax[row].total);
 #pragma unroll
         for (int n = 0; stored[row] && n < kHeadSize / 8; ++n) {
             reinterpret_cast<float2 *>(args.out + head * kHeadSize)[4 * n + t] = {out[n][2 * row] * inverse,
@@ -203,10 +200,10 @@ __global__ void __launch_bounds__(kThreads, 2) attend_rows(const __grid_constant
 
 } // namespace
 
-void attend_exactly(const Queue & queue, const AttentionArgs & args) {
-    const dim3 grid(args.row_groups(), args.row_runs(), args.sequences);
-    launch(queue, args.head_size == 64 ? attend_rows<64> : attend_rows<128>, grid, kThreads,
-           args.head_size == 64 ? sizeof(Shared<64>) : sizeof(Shared<128>), args);
+void launch(const Queue & queue, const Grid & grid, const ExactPrefillArgs & args) {
+    with_cache(args, [&](auto cache, auto size) {
+        launch_with<Shared<size>, kSharedBytes>(queue, grid, attend_rows<decltype(cache), size>, args);
+    });
 }
 
-} // namespace flashrt
+} // namespace flashrt::attention

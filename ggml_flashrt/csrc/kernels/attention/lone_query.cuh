@@ -1,24 +1,18 @@
-// What the two kernels for a lone query share. Block (split, group, KV head) takes one split for a few heads.
+// What the two kernels for a lone query share.
 #pragma once
 
 #include "kernels/attention/lone_query.h"
 #include "kernels/attention/softmax.cuh"
 #include "kernels/rows/exact_head.cuh"
 
-namespace flashrt::one_token {
+namespace flashrt::attention {
 
 constexpr int kTileCells = Splitting::kTileCells;
-
-struct SplitLaunch : LoneQueryArgs {
-    int ratio, group_heads; // query heads for each KV head, and in a block
-    bool clustered;         // a group's blocks join their splits themselves
-    Eviction eviction;      // of the cache
-};
 
 struct HeadGroup {
     int kv_head, first, count;
 
-    __device__ explicit HeadGroup(const SplitLaunch & args)
+    __device__ explicit HeadGroup(const LoneQueryArgs & args)
         : kv_head(blockIdx.z), first(kv_head * args.ratio + blockIdx.y * args.group_heads),
           count(min(args.group_heads, args.ratio - int(blockIdx.y) * args.group_heads)) {}
 };
@@ -28,7 +22,7 @@ struct Column {
     uint16_t mask_bits = 0xfc00;
     int cell = 0;
 
-    __device__ Column(const SplitLaunch & args, int index, bool present) {
+    __device__ Column(const LoneQueryArgs & args, int index, bool present) {
         if (present) {
             mask_bits = __ldcg(args.mask + index);
             cell = args.rows ? __ldcg(args.rows + index) : index;
@@ -43,21 +37,22 @@ struct Column {
 template <int kHeadSize>
 using FreshHeads = uint4[2][kHeadSize / 8];
 
-// A warp's own copy of kCells cells of K or V. Lane r holds the column of row r. Hidden cells are zeros.
 template <int kHeadSize, int kCells>
+using CellRows = uint4[kCells][kHeadSize / 8];
+
+// A warp's own copy of kCells cells of K or V. Lane r holds the column of row r. Hidden cells are zeros.
+template <typename Cache, int kHeadSize, int kCells>
 class CellBuffer {
 public:
     static constexpr int kPieces = kHeadSize / 8;
-    using Rows = uint4[kCells][kPieces];
+    using Rows = CellRows<kHeadSize, kCells>;
 
     // `side` is 0 for K and 1 for V.
-    __device__ CellBuffer(const SplitLaunch & args, int side, int kv_head, Rows & rows,
+    __device__ CellBuffer(const LoneQueryArgs & args, int side, int kv_head, Rows & rows,
                           const FreshHeads<kHeadSize> & fresh)
-        : rows_(rows), fresh_(fresh[side]), eviction_(args.eviction) {
-        const KvCache & cache = side ? args.v : args.k;
+        : rows_(rows), fresh_(fresh[side]), streams_(args.streams),
+          reader_(side ? args.v : args.k, 0, kv_head, threadIdx.x % kPieces) {
         const int64_t * stored = args.unfinished.ops[1 + side].cache_rows;
-        head_ = cache.data + kv_head * cache.head_stride + threadIdx.x % kPieces * 16;
-        stride_ = cache.cell_stride;
         fresh_cell_ = stored ? __ldcg(stored) - args.first_rows[side] : -1;
     }
 
@@ -70,8 +65,8 @@ public:
 #pragma unroll
             for (int first = 0; first < kCells; first += 32 / kPieces) {
                 const int row = first + threadIdx.x % 32 / kPieces, cell = __shfl_sync(kAllLanes, mine, row);
-                copy_or_zero_async(&piece(row, threadIdx.x % kPieces), head_ + size_t(uint32_t(max(cell, 0))) * stride_,
-                                   cell >= 0, eviction_);
+                reader_.copy_or_zero(&piece(row, threadIdx.x % kPieces), cell,
+                                     streams_ ? Eviction::first : Eviction::normal);
             }
         }
         commit_copies();
@@ -97,9 +92,8 @@ private:
 
     Rows & rows_;
     const uint4 * fresh_;
-    const Eviction & eviction_;
-    const char * head_;
-    uint32_t stride_;
+    const bool & streams_;
+    typename Cache::Reader reader_;
     int fresh_cell_;
 };
 
@@ -107,7 +101,7 @@ private:
 template <int kHeadSize>
 class HeadTaker {
 public:
-    __device__ __forceinline__ HeadTaker(const SplitLaunch & args, const HeadGroup & group)
+    __device__ __forceinline__ HeadTaker(const LoneQueryArgs & args, const HeadGroup & group)
         : warp_(warp_index()), which_(min(max(warp_ - Splitting::kMmaHeads + 1, 0), 2)),
           head_(args.unfinished.ops[which_]) {
         const float * unfinished = args.unfinished.in[which_];
@@ -153,4 +147,7 @@ private:
     const float * in_;
 };
 
-} // namespace flashrt::one_token
+void launch_vectors(const Queue & queue, const Grid & grid, const LoneQueryArgs & args);
+void launch_mmas(const Queue & queue, const Grid & grid, const LoneQueryArgs & args);
+
+} // namespace flashrt::attention

@@ -2,23 +2,38 @@
 #pragma once
 
 #include "kernels/attention/attention.h"
-#include "kernels/rows/heads.h"
 
-namespace flashrt::one_token {
+namespace flashrt::attention {
 
-struct LoneQueryArgs : AttentionArgs {
+// Block (split, group, KV head) takes one split for a few heads.
+struct LoneQueryArgs : AttentionPlan {
+    static constexpr int kMostSplits = 640, kMostVectorHeads = 4;
+    static constexpr int kVectorWarps = 16, kMmaWarps = Splitting::kMmaHeads + 2;
+
     // If `in` is set: Q, K and V, in that order. The kernel before then writes nothing else, and has waited for all
     // that came earlier, so the cache is read ahead of the PDL wait.
-    HeadsArgs unfinished;
+    HeadsPlan unfinished;
     int64_t first_rows[2] = {}; // the rows of the K and the V cache that are cell 0
     float * parts = nullptr;    // scratch
+
+    // What configure finds:
+    int ratio = 0, group_heads = 0; // query heads for each KV head, and in a block
+    bool clustered = false;         // a group's blocks join their splits themselves
+    bool streams = false;           // the cache is too long to keep in L2
 
     // A split's result for a head: its unnormalized output, largest score and sum.
     constexpr int part_floats() const { return head_size + 4; }
     constexpr size_t all_part_floats() const { return size_t(heads) * splitting.count * part_floats(); }
 };
+Grid configure(LoneQueryArgs & args, const Device & device);
+void launch(const Queue & queue, const Grid & grid, const LoneQueryArgs & args);
 
-void attend_by_vectors(const Queue & queue, const LoneQueryArgs & args);
-void attend_by_mmas(const Queue & queue, const LoneQueryArgs & args);
+// Joins the splits where they are too many for a cluster. A block takes 32 values of one head.
+struct LoneJoinArgs : LoneQueryArgs {
+    static constexpr int kThreads = 256;
+    static constexpr int kSlicePieces = 9; // of 16 bytes: a part's 32 values, then its largest score and sum
+};
+Grid configure(LoneJoinArgs & args, const Device & device);
+void launch(const Queue & queue, const Grid & grid, const LoneJoinArgs & args);
 
-} // namespace flashrt::one_token
+} // namespace flashrt::attention

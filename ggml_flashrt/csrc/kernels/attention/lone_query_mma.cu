@@ -6,17 +6,17 @@
 #include "core/launch.cuh"
 #include "kernels/attention/lone_query_parts.cuh"
 
-namespace flashrt::one_token {
+namespace flashrt::attention {
 namespace {
 
 constexpr int kHeads = Splitting::kMmaHeads;
-constexpr int kCellWarps = 4, kWarps = kHeads + 2, kWarpCells = kTileCells / kCellWarps;
+constexpr int kCellWarps = 4, kWarps = LoneQueryArgs::kMmaWarps, kWarpCells = kTileCells / kCellWarps;
 constexpr float kLowGain = 2048.0f, kWeightGain = 16384.0f; // keep low halves out of F16's subnormals
 
 template <int kHeadSize>
 struct Shared {
     union {
-        typename CellBuffer<kHeadSize, kWarpCells>::Rows cells[2];
+        CellRows<kHeadSize, kWarpCells> cells[2];
         float sums[kHeads][kHeadSize + 4];
     } warps[kCellWarps];
     FreshHeads<kHeadSize> fresh;
@@ -24,8 +24,6 @@ struct Shared {
     alignas(16) half queries[2][kHeads][kHeadSize + 8]; // high and low
     float tops[kHeads][kCellWarps], totals[kHeads][kCellWarps];
 };
-
-static_assert(sizeof(Shared<128>) <= Splitting::kSharedBytes, "the matcher counts on this");
 
 // The output for 16 of a head's values: rows g and g + 8, of heads 2t and 2t + 1.
 template <bool kPrecise>
@@ -70,10 +68,10 @@ __device__ __forceinline__ float over_rows(float x, Combine combine) {
     return x;
 }
 
-template <int kHeadSize, bool kPrecise>
-class WarpSoftmax {
+template <typename Cache, int kHeadSize, bool kPrecise>
+class WarpSums {
 public:
-    using Buffer = CellBuffer<kHeadSize, kWarpCells>;
+    using Buffer = CellBuffer<Cache, kHeadSize, kWarpCells>;
 
     // Turns a tile's keys into weights, and scales what was summed so far to their largest score.
     __device__ __forceinline__ void weigh(const Shared<kHeadSize> & shared, const Buffer & keys,
@@ -110,13 +108,13 @@ public:
 #pragma unroll
         for (int h = 0; h < 2; ++h) {
             const float best = fmaxf(fmaxf(p[0][h], p[1][h]), fmaxf(p[2][h], p[3][h])) + kHeadroom;
-            kept[h] = raise_top(tops_[h], over_rows(best, fmaxf));
+            kept[h] = softmax_[h].raise(over_rows(best, fmaxf));
             float sum = 0.0f;
 #pragma unroll
             for (int r = 0; r < 4; ++r) {
-                sum += p[r][h] = __expf(p[r][h] - tops_[h]);
+                sum += p[r][h] = softmax_[h].weight(p[r][h]);
             }
-            totals_[h] = fmaf(kept[h], totals_[h], sum);
+            softmax_[h].add(kept[h], sum);
         }
         scale(kept);
 #pragma unroll
@@ -151,15 +149,13 @@ public:
         float kept[2] = {1.0f, 1.0f};
 #pragma unroll
         for (int h = 0; h < 2; ++h) {
-            totals_[h] = over_rows(totals_[h], [](float a, float b) { return a + b; });
+            softmax_[h].total = over_rows(softmax_[h].total, [](float a, float b) { return a + b; });
             if (has_sinks) {
-                const float sink = h ? sinks.y : sinks.x;
-                kept[h] = raise_top(tops_[h], sink);
-                totals_[h] = fmaf(kept[h], totals_[h], __expf(sink - tops_[h]));
+                kept[h] = softmax_[h].meet_sink(h ? sinks.y : sinks.x);
             }
             if (g == 0) {
-                shared.tops[2 * t + h][warp] = tops_[h];
-                shared.totals[2 * t + h][warp] = totals_[h];
+                shared.tops[2 * t + h][warp] = softmax_[h].top;
+                shared.totals[2 * t + h][warp] = softmax_[h].total;
             }
         }
         scale(kept);
@@ -179,11 +175,11 @@ private:
 
     Sums<kPrecise> sums_[kHeadSize / 16];
     uint2 weights_[2][2]; // of each run of 16 cells, high and low
-    float tops_[2] = {kNoScore, kNoScore}, totals_[2] = {};
+    Softmax<Rounding::stock_mma> softmax_[2];
 };
 
-template <int kHeadSize, bool kPrecise>
-__global__ void __launch_bounds__(32 * kWarps, 2) attend_mmas(const __grid_constant__ SplitLaunch args) {
+template <typename Cache, int kHeadSize, bool kPrecise>
+__global__ void __launch_bounds__(32 * kWarps, 2) attend_mmas(const __grid_constant__ LoneQueryArgs args) {
     extern __shared__ __align__(16) char memory[];
     Shared<kHeadSize> & shared = *reinterpret_cast<Shared<kHeadSize> *>(memory);
     const int warp = warp_index(), lane = threadIdx.x % 32, tiles = args.cells / kTileCells;
@@ -198,7 +194,7 @@ __global__ void __launch_bounds__(32 * kWarps, 2) attend_mmas(const __grid_const
     };
     Column column = column_in(start), next = column_in(start + 1);
     auto & cells = shared.warps[warp % kCellWarps].cells;
-    const CellBuffer<kHeadSize, kWarpCells> keys(args, 0, group.kv_head, cells[0], shared.fresh),
+    const CellBuffer<Cache, kHeadSize, kWarpCells> keys(args, 0, group.kv_head, cells[0], shared.fresh),
         values(args, 1, group.kv_head, cells[1], shared.fresh);
     const bool has_sinks = args.sinks && end == tiles && warp == 0;
     const auto sink = [&](int h) {
@@ -218,25 +214,25 @@ __global__ void __launch_bounds__(32 * kWarps, 2) attend_mmas(const __grid_const
     });
 
     if (warp < kCellWarps) {
-        WarpSoftmax<kHeadSize, kPrecise> softmax;
+        WarpSums<Cache, kHeadSize, kPrecise> sums;
 #pragma unroll 1
         for (int tile = start; tile < end; ++tile) {
             const Column later = column_in(tile + 2);
             const bool visible = __any_sync(kAllLanes, column.visible());
             keys.land(column);
             if (visible) {
-                softmax.weigh(shared, keys, column);
+                sums.weigh(shared, keys, column);
             }
             keys.request(next);
             values.land(column);
             if (visible) {
-                softmax.add(values);
+                sums.add(values);
             }
             values.request(next);
             column = next;
             next = later;
         }
-        softmax.finish(shared, has_sinks, sinks);
+        sums.finish(shared, has_sinks, sinks);
     }
     __syncthreads();
 
@@ -264,17 +260,15 @@ __global__ void __launch_bounds__(32 * kWarps, 2) attend_mmas(const __grid_const
     parts.close();
 }
 
-template <int kHeadSize>
-void launch_form(const Queue & queue, const LoneQueryArgs & args) {
-    const bool precise = args.splitting.form == Splitting::mma_f32;
-    launch_splits(queue, precise ? attend_mmas<kHeadSize, true> : attend_mmas<kHeadSize, false>, 32 * kWarps,
-                  sizeof(Shared<kHeadSize>), args, kHeads);
-}
-
 } // namespace
 
-void attend_by_mmas(const Queue & queue, const LoneQueryArgs & args) {
-    (args.head_size == 64 ? launch_form<64> : launch_form<128>)(queue, args);
+void launch_mmas(const Queue & queue, const Grid & grid, const LoneQueryArgs & args) {
+    with_cache(args, [&](auto cache, auto size) {
+        using Cache = decltype(cache);
+        const bool precise = args.splitting.form == Splitting::mma_f32;
+        launch_with<Shared<size>, kSharedBytes>(
+            queue, grid, precise ? attend_mmas<Cache, size, true> : attend_mmas<Cache, size, false>, args);
+    });
 }
 
-} // namespace flashrt::one_token
+} // namespace flashrt::attention

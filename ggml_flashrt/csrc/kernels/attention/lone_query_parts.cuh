@@ -5,12 +5,13 @@
 #include "kernels/ptx/cluster.cuh"
 #include "kernels/ptx/transfer.cuh"
 
-namespace flashrt::one_token {
+namespace flashrt::attention {
 
 // Joins one value of a head's parts, which lie kStride floats apart, in the order of the form's own kernel. A whole
 // warp calls this for one head. Each lane finds the factors of one part in 32, so that only the sums form a chain.
 template <bool kVector, int kStride>
 __device__ __forceinline__ float join(const float * values, const float * stats, int count) {
+    using State = Softmax<kVector ? Rounding::stock_vector : Rounding::stock_mma>;
     constexpr int kTogether = 8;
     const int lane = threadIdx.x % 32;
     const auto stats_of = [&](int part) {
@@ -27,7 +28,7 @@ __device__ __forceinline__ float join(const float * values, const float * stats,
 #pragma unroll 1
     for (int first = 0; first < count; first += 32) {
         const float2 own = stats_of(first + lane);
-        float own_kept = 1.0f, own_gain = __expf(own.x - top);
+        float own_kept = 1.0f, own_gain = State::fade(own.x - top);
         if constexpr (!kVector) {
             float so_far = fmaxf(top, own.x);
 #pragma unroll
@@ -35,8 +36,8 @@ __device__ __forceinline__ float join(const float * values, const float * stats,
                 so_far = fmaxf(so_far, __shfl_up_sync(kAllLanes, so_far, step));
             }
             const float before = __shfl_up_sync(kAllLanes, so_far, 1);
-            own_kept = fade((lane ? before : top) - so_far);
-            own_gain = fade(own.x - so_far);
+            own_kept = State::fade((lane ? before : top) - so_far);
+            own_gain = State::fade(own.x - so_far);
             top = __shfl_sync(kAllLanes, so_far, 31);
         }
 #pragma unroll 1
@@ -46,15 +47,10 @@ __device__ __forceinline__ float join(const float * values, const float * stats,
                 const int part = start + i;
                 const float stored = values[min(part, count - 1) * kStride];
                 const float its_value = part < count ? stored : -0.0f; // which changes no bit
-                const float gain = __shfl_sync(kAllLanes, own_gain, part), sum = __shfl_sync(kAllLanes, own.y, part);
-                if constexpr (kVector) {
-                    value = fmaf(gain, its_value, value);
-                    total = fmaf(gain, sum, total);
-                } else {
-                    const float kept = __shfl_sync(kAllLanes, own_kept, part);
-                    value = fmaf(kept, value, gain * its_value);
-                    total = fmaf(kept, total, gain * sum);
-                }
+                const typename State::Blend blend{kVector ? 1.0f : __shfl_sync(kAllLanes, own_kept, part),
+                                                  __shfl_sync(kAllLanes, own_gain, part)};
+                value = blend(value, its_value);
+                total = blend(total, __shfl_sync(kAllLanes, own.y, part));
             }
         }
     }
@@ -83,7 +79,7 @@ public:
     };
 
     // All threads call this first.
-    static __device__ __forceinline__ void open(const SplitLaunch & args, const HeadGroup & group, Inbox & inbox) {
+    static __device__ __forceinline__ void open(const LoneQueryArgs & args, const HeadGroup & group, Inbox & inbox) {
         if (args.clustered) {
             if (threadIdx.x == 32 * Splitting::kMmaHeads - 1) {
                 inbox.heads = (group.count + gridDim.x - 1 - blockIdx.x) / gridDim.x;
@@ -95,7 +91,7 @@ public:
     }
 
     // All threads call this once, each with the head of the group that it will send values of, if any.
-    __device__ __forceinline__ Parts(const SplitLaunch & args, const HeadGroup & group, Inbox & inbox, uint32_t head)
+    __device__ __forceinline__ Parts(const LoneQueryArgs & args, const HeadGroup & group, Inbox & inbox, uint32_t head)
         : args_(args), inbox_(inbox), first_head_(group.first) {
         const uint32_t splits = gridDim.x, part = kVector ? blockIdx.x : splits - 1 - blockIdx.x;
         if (args.clustered) {
@@ -132,14 +128,10 @@ public:
     }
 
 private:
-    const SplitLaunch & args_;
+    const LoneQueryArgs & args_;
     Inbox & inbox_;
     int first_head_;
     uint32_t place_, barrier_ = 0;
 };
 
-// Launches `kernel`, and if its blocks cannot form clusters, one more that joins their parts.
-void launch_splits(const Queue & queue, void (*kernel)(SplitLaunch), int threads, size_t shared_bytes,
-                   const LoneQueryArgs & args, int group_heads);
-
-} // namespace flashrt::one_token
+} // namespace flashrt::attention

@@ -7,16 +7,16 @@
 #include "core/launch.cuh"
 #include "kernels/attention/lone_query_parts.cuh"
 
-namespace flashrt::one_token {
+namespace flashrt::attention {
 namespace {
 
-constexpr int kQuarters = 4, kWarps = 16, kWarpCells = kTileCells / kWarps;
-constexpr int kMostHeads = 4;
+constexpr int kQuarters = 4, kWarps = LoneQueryArgs::kVectorWarps, kWarpCells = kTileCells / kWarps;
+constexpr int kMostHeads = LoneQueryArgs::kMostVectorHeads;
 
 template <int kHeadSize>
 struct Shared {
     union {
-        typename CellBuffer<kHeadSize, kWarpCells>::Rows cells[2];
+        CellRows<kHeadSize, kWarpCells> cells[2];
         float sums[kMostHeads][kHeadSize];
     } warps[kWarps];
     FreshHeads<kHeadSize> fresh;
@@ -25,8 +25,6 @@ struct Shared {
     float scores[kMostHeads][kTileCells], weights[kMostHeads][kWarps][kWarpCells];
     float fades[kMostHeads][kQuarters], tops[kMostHeads][kQuarters], totals[kMostHeads][kQuarters];
 };
-
-static_assert(sizeof(Shared<128>) <= Splitting::kSharedBytes, "the matcher counts on this");
 
 template <int kCount, typename Bits>
 __device__ __forceinline__ void widen(const Bits & bits, float * values) {
@@ -44,9 +42,9 @@ constexpr int query_place(int place) {
 }
 
 // Eight lanes share two cells. Each sums 8 values in every 64.
-template <int kHeadSize, int kHeads>
-__device__ __forceinline__ void find_scores(Shared<kHeadSize> & shared, const CellBuffer<kHeadSize, kWarpCells> & keys,
-                                            const Column & column, int first_place) {
+template <int kHeadSize, int kHeads, typename Buffer>
+__device__ __forceinline__ void find_scores(Shared<kHeadSize> & shared, const Buffer & keys, const Column & column,
+                                            int first_place) {
     const int lane = threadIdx.x % 32;
     float sums[2][kHeads] = {};
 #pragma unroll
@@ -82,8 +80,8 @@ __device__ __forceinline__ void find_scores(Shared<kHeadSize> & shared, const Ce
     }
 }
 
-template <int kHeadSize, int kHeads>
-__device__ __forceinline__ void add_values(Shared<kHeadSize> & shared, const CellBuffer<kHeadSize, kWarpCells> & values,
+template <int kHeadSize, int kHeads, typename Buffer>
+__device__ __forceinline__ void add_values(Shared<kHeadSize> & shared, const Buffer & values,
                                            float (&sums)[kHeads][kHeadSize / 32]) {
     constexpr int kPerLane = kHeadSize / 32;
     using Bits = std::conditional_t<kPerLane == 4, uint2, uint32_t>;
@@ -104,8 +102,8 @@ __device__ __forceinline__ void add_values(Shared<kHeadSize> & shared, const Cel
     }
 }
 
-template <int kHeadSize, int kHeads>
-__global__ void __launch_bounds__(32 * kWarps, 2) attend_vectors(const __grid_constant__ SplitLaunch args) {
+template <typename Cache, int kHeadSize, int kHeads>
+__global__ void __launch_bounds__(32 * kWarps, 2) attend_vectors(const __grid_constant__ LoneQueryArgs args) {
     extern __shared__ __align__(16) char memory[];
     Shared<kHeadSize> & shared = *reinterpret_cast<Shared<kHeadSize> *>(memory);
     const int warp = warp_index(), lane = threadIdx.x % 32, quarter = warp / 4, tiles = args.cells / kTileCells;
@@ -119,7 +117,8 @@ __global__ void __launch_bounds__(32 * kWarps, 2) attend_vectors(const __grid_co
         return Column(args, tile * kTileCells + first_place + 4 * (lane % kWarpCells), tile < tiles);
     };
     Column column = column_in(blockIdx.x), next = column_in(blockIdx.x + gridDim.x);
-    const CellBuffer<kHeadSize, kWarpCells> keys(args, 0, group.kv_head, shared.warps[warp].cells[0], shared.fresh),
+    const CellBuffer<Cache, kHeadSize, kWarpCells> keys(args, 0, group.kv_head, shared.warps[warp].cells[0],
+                                                        shared.fresh),
         values(args, 1, group.kv_head, shared.warps[warp].cells[1], shared.fresh);
     const bool sinks = args.sinks && blockIdx.x == 0 && quarter == 0 && own_head < group.count;
     const float sink = sinks ? __ldcg(args.sinks + group.first + own_head) : 0.0f;
@@ -130,7 +129,8 @@ __global__ void __launch_bounds__(32 * kWarps, 2) attend_vectors(const __grid_co
     heads.take(shared.fresh,
                [&](int head, int place, float x) { shared.queries[head][query_place(place)] = x * args.scale; });
 
-    float sums[kHeads][kHeadSize / 32] = {}, top = kNoScore, total = 0.0f;
+    float sums[kHeads][kHeadSize / 32] = {};
+    Softmax<Rounding::stock_vector> softmax;
 #pragma unroll 1
     for (int tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
         const Column later = column_in(tile + 2 * gridDim.x);
@@ -145,10 +145,8 @@ __global__ void __launch_bounds__(32 * kWarps, 2) attend_vectors(const __grid_co
         __syncthreads();
         if (own_head < kHeads) {
             const float score = shared.scores[own_head][32 * quarter + lane];
-            const float new_top = fmaxf(top, warp_max(score + kHeadroom));
-            const float kept = __expf(top - new_top), weight = __expf(score - new_top);
-            top = new_top;
-            total = fmaf(kept, total, weight);
+            const float kept = softmax.raise(warp_max(score + kHeadroom)), weight = softmax.weight(score);
+            softmax.add(kept, weight);
             shared.weights[own_head][4 * quarter + lane % 4][lane / 4] = weight;
             if (lane == 0) {
                 shared.fades[own_head][quarter] = kept;
@@ -170,15 +168,9 @@ __global__ void __launch_bounds__(32 * kWarps, 2) attend_vectors(const __grid_co
     }
 
     // The first quarter of the first split meets the sink. Each quarter is then scaled to the block's largest score.
-    float sunk = 1.0f;
-    if (sinks) {
-        const float new_top = fmaxf(top, sink);
-        sunk = __expf(top - new_top);
-        top = new_top;
-        total = fmaf(total, sunk, lane == 0 ? __expf(sink - top) : 0.0f);
-    }
+    const float sunk = sinks ? softmax.meet_sink(sink, lane == 0) : 1.0f;
     if (lane == 0) {
-        shared.tops[own_head][quarter] = top;
+        shared.tops[own_head][quarter] = softmax.top;
         shared.scores[own_head][quarter] = sunk;
     }
     __syncthreads();
@@ -188,13 +180,13 @@ __global__ void __launch_bounds__(32 * kWarps, 2) attend_vectors(const __grid_co
     };
 #pragma unroll
     for (int h = 0; h < kHeads; ++h) {
-        const float gain = __expf(shared.tops[h][quarter] - block_top(h));
+        const float gain = softmax.fade(shared.tops[h][quarter] - block_top(h));
 #pragma unroll
         for (int i = 0; i < kHeadSize / 32; ++i) {
             shared.warps[warp].sums[h][lane * (kHeadSize / 32) + i] = sums[h][i] * shared.scores[h][quarter] * gain;
         }
         if (h == own_head) {
-            total = lane_sum(total * gain);
+            const float total = lane_sum(softmax.total * gain);
             if (lane == 0) {
                 shared.totals[h][quarter] = total;
             }
@@ -215,22 +207,16 @@ __global__ void __launch_bounds__(32 * kWarps, 2) attend_vectors(const __grid_co
     parts.close();
 }
 
-// As few heads in a block as give each block an SM.
-template <int kHeadSize, int kHeads = 1>
-void launch_heads(const Queue & queue, const LoneQueryArgs & args) {
-    const int ratio = args.heads / args.kv_heads;
-    if constexpr (kHeads < kMostHeads) {
-        if (kHeads < ratio && args.splitting.count * args.kv_heads * ceil_div(ratio, kHeads) > queue.device.sm_count) {
-            return launch_heads<kHeadSize, 2 * kHeads>(queue, args);
-        }
-    }
-    launch_splits(queue, attend_vectors<kHeadSize, kHeads>, 32 * kWarps, sizeof(Shared<kHeadSize>), args, kHeads);
-}
-
 } // namespace
 
-void attend_by_vectors(const Queue & queue, const LoneQueryArgs & args) {
-    (args.head_size == 64 ? launch_heads<64> : launch_heads<128>)(queue, args);
+void launch_vectors(const Queue & queue, const Grid & grid, const LoneQueryArgs & args) {
+    with_cache(args, [&](auto cache, auto size) {
+        using Cache = decltype(cache);
+        const auto kernel = args.group_heads == 1   ? attend_vectors<Cache, size, 1>
+                            : args.group_heads == 2 ? attend_vectors<Cache, size, 2>
+                                                    : attend_vectors<Cache, size, kMostHeads>;
+        launch_with<Shared<size>, kSharedBytes>(queue, grid, kernel, args);
+    });
 }
 
-} // namespace flashrt::one_token
+} // namespace flashrt::attention

@@ -4,12 +4,12 @@
 #include "kernels/attention/attention.h"
 #include "kernels/ptx/instructions.cuh"
 
-namespace flashrt {
+namespace flashrt::attention {
 
 constexpr int kTileIsBiased = 1, kTileIsVisible = 2; // its mask is not all zero; not all minus infinity
 
 // The block's warps share out the tiles. The caller synchronizes them.
-__device__ __forceinline__ void classify_tiles(const AttentionArgs & args, int sequence, int first_query, int queries,
+__device__ __forceinline__ void classify_tiles(const TiledArgs & args, int sequence, int first_query, int queries,
                                                uint8_t * states) {
     const uint16_t * mask = args.mask + sequence * args.mask_stride + first_query * args.mask_query_stride;
     const int lane = threadIdx.x % 32;
@@ -19,7 +19,7 @@ __device__ __forceinline__ void classify_tiles(const AttentionArgs & args, int s
         uint32_t biased = 0, visible = 0;
 #pragma unroll 4
         for (int query = lane / 8; query < queries; query += 4) {
-            const uint16_t * row = mask + query * args.mask_query_stride + tile * AttentionArgs::kTileCells;
+            const uint16_t * row = mask + query * args.mask_query_stride + tile * TiledArgs::kTileCells;
             const uint4 bits = __ldcg(reinterpret_cast<const uint4 *>(row) + lane % 8);
             constexpr uint32_t kHidden = 0xfc00fc00;
             biased |= bits.x | bits.y | bits.z | bits.w;
@@ -33,4 +33,4 @@ __device__ __forceinline__ void classify_tiles(const AttentionArgs & args, int s
     }
 }
 
-} // namespace flashrt
+} // namespace flashrt::attention

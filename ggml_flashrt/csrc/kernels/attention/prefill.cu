@@ -5,32 +5,29 @@
 // drift apart, so that one's softmax runs under the other's MMAs.
 //
 // Rounding Q to F16 is most of stock's error on trained models, so Q goes in as a high and a low half.
-#include <cuda_fp16.h>
-
-#include <cfloat>
-
 #include "core/launch.cuh"
+#include "kernels/attention/cache.h"
 #include "kernels/attention/mask_tiles.cuh"
+#include "kernels/attention/softmax.cuh"
 #include "kernels/ptx/wgmma.cuh"
-#include "kernels/rows/stock_math.cuh"
 
-namespace flashrt {
+namespace flashrt::attention {
 namespace {
 
 using namespace sm90;
 
-constexpr int kTileCells = AttentionArgs::kTileCells;
-constexpr int kListThreads = 1024;
+constexpr int kTileCells = PrefillArgs::kTileCells;
+constexpr int kListThreads = ListArgs::kThreads;
 constexpr int kSlots = 4;
 constexpr int kPanelBytes = kTileCells * kRowBytes; // 64 of a head's values for each cell
 
 // A list is its length, then 2 * tile + (whether the tile's mask has anything but zeros).
-__device__ __forceinline__ uint16_t * list_of(const AttentionArgs & args, int run, int sequence) {
+__device__ __forceinline__ uint16_t * list_of(const PrefillArgs & args, int run, int sequence) {
     return args.tile_lists + (size_t(sequence) * args.runs() + run) * (args.tiles() + 1);
 }
 
-__global__ void __launch_bounds__(kListThreads) list_tiles(const __grid_constant__ AttentionArgs args) {
-    __shared__ uint8_t seen[AttentionArgs::kMostTiles];
+__global__ void __launch_bounds__(kListThreads) list_tiles(const __grid_constant__ ListArgs args) {
+    __shared__ uint8_t seen[PrefillArgs::kMostTiles];
     const int lane = threadIdx.x % 32;
     pdl_begin(args.mask_is_input);
     classify_tiles(args, blockIdx.y, blockIdx.x * args.run_queries(), args.run_queries(), seen);
@@ -61,23 +58,21 @@ struct Shared {
     // that is the same in every turn of a loop.
     uint4 queries[8 * kPanels][2 * kGroupThreads];
     Barrier full[kSlots], empty[kSlots];
-    uint16_t list[AttentionArgs::kMostTiles];
+    uint16_t list[PrefillArgs::kMostTiles];
 };
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-template <int kPanels>
-__device__ __forceinline__ void produce(const AttentionArgs & args, Shared<kPanels> & shared, int length) {
+template <typename Cache, int kPanels>
+__device__ __forceinline__ void produce(const PrefillArgs & args, Shared<kPanels> & shared, int length) {
     const int first = threadIdx.x / 8, piece = threadIdx.x % 8, sequence = blockIdx.z;
-    const char * k = args.k.data + sequence * args.k.sequence_stride + blockIdx.x * args.k.head_stride + 16 * piece;
-    const char * v = args.v.data + sequence * args.v.sequence_stride + blockIdx.x * args.v.head_stride + 16 * piece;
+    const typename Cache::Reader keys(args.k, sequence, blockIdx.x, piece), values(args.v, sequence, blockIdx.x, piece);
 #pragma unroll 1
     for (int step = 0; step < length; ++step) {
         uint32_t cells[kTileCells / 16];
 #pragma unroll
         for (int i = 0; i < kTileCells / 16; ++i) {
-            const int column = shared.list[step] / 2 * kTileCells + first + 16 * i;
-            cells[i] = args.rows ? max(args.rows[size_t(sequence) * args.cells + column], 0) : column;
+            cells[i] = cell_of(args, sequence, shared.list[step] / 2 * kTileCells + first + 16 * i);
         }
         const int slot = step % kSlots;
         shared.empty[slot].wait_idly((step / kSlots & 1) ^ 1);
@@ -86,8 +81,8 @@ __device__ __forceinline__ void produce(const AttentionArgs & args, Shared<kPane
 #pragma unroll
             for (int panel = 0; panel < kPanels; ++panel) {
                 const int at = swizzled(first, piece) + 16 * i * kRowBytes;
-                copy_async(shared.keys[slot][panel] + at, k + cells[i] * args.k.cell_stride + panel * kRowBytes);
-                copy_async(shared.values[slot][panel] + at, v + cells[i] * args.v.cell_stride + panel * kRowBytes);
+                keys.copy(shared.keys[slot][panel] + at, cells[i], 8 * panel);
+                values.copy(shared.values[slot][panel] + at, cells[i], 8 * panel);
             }
         }
         shared.full[slot].arrive_after_copies();
@@ -100,9 +95,8 @@ __device__ __forceinline__ uint32_t pack(float a, float b) {
     return bit_cast<uint32_t>(__floats2half2_rn(a, b));
 }
 
-// Scores are kept in units of log 2.
 template <int kPanels>
-__device__ __forceinline__ void consume(const AttentionArgs & args, Shared<kPanels> & shared, int run, int length) {
+__device__ __forceinline__ void consume(const PrefillArgs & args, Shared<kPanels> & shared, int run, int length) {
     constexpr float kLog2E = 1.4426950408889634f;
     const int lane = threadIdx.x % 32, t = lane % 4, ratio = args.heads / args.kv_heads, sequence = blockIdx.z;
     int queries[2], heads[2];
@@ -137,7 +131,7 @@ __device__ __forceinline__ void consume(const AttentionArgs & args, Shared<kPane
     }
 
     float out[kPanels][32] = {};
-    float top[2] = {-FLT_MAX / 2, -FLT_MAX / 2}, total[2] = {};
+    Softmax<Rounding::prefill> softmax[2];
 #pragma unroll 1
     for (int step = 0; step < length; ++step) {
         const int slot = step % kSlots, entry = __shfl_sync(kAllLanes, shared.list[step], 0);
@@ -181,21 +175,19 @@ __device__ __forceinline__ void consume(const AttentionArgs & args, Shared<kPane
         float fades[2];
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-            float best = top[half], sum = 0.0f;
+            float best = softmax[half].top, sum = 0.0f;
 #pragma unroll
             for (int n = 0; n < 8; ++n) {
                 best = fmaxf(best, fmaxf(scores[4 * n + 2 * half], scores[4 * n + 2 * half + 1]));
             }
-            best = lane_max<4>(best);
+            fades[half] = softmax[half].raise(lane_max<4>(best));
 #pragma unroll
             for (int n = 0; n < 16; ++n) {
                 float & score = scores[n / 2 * 4 + 2 * half + n % 2];
-                score = exp2f(score - best);
+                score = softmax[half].weight(score);
                 sum += score;
             }
-            fades[half] = exp2f(top[half] - best);
-            top[half] = best;
-            total[half] = fmaf(total[half], fades[half], sum);
+            softmax[half].add(fades[half], sum);
         }
         if (__any_sync(kAllLanes, fades[0] != 1.0f || fades[1] != 1.0f)) {
 #pragma unroll
@@ -233,8 +225,8 @@ __device__ __forceinline__ void consume(const AttentionArgs & args, Shared<kPane
 
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-        const float sink = args.sinks ? exp2f(args.sinks[heads[half]] * kLog2E - top[half]) : 0.0f;
-        const float inverse = reciprocal(lane_sum<4>(total[half]) + sink);
+        const float sink = args.sinks ? softmax[half].weight(args.sinks[heads[half]] * kLog2E) : 0.0f;
+        const float inverse = reciprocal(lane_sum<4>(softmax[half].total) + sink);
         const size_t row = (size_t(sequence) * args.queries + queries[half]) * args.heads + heads[half];
         float2 * to = reinterpret_cast<float2 *>(args.out + row * 64 * kPanels) + t;
 #pragma unroll
@@ -249,9 +241,9 @@ __device__ __forceinline__ void consume(const AttentionArgs & args, Shared<kPane
 
 #endif
 
-template <int kPanels>
+template <typename Cache, int kPanels>
 __global__ void __launch_bounds__(3 * kGroupThreads, 1)
-    attend_run([[maybe_unused]] const __grid_constant__ AttentionArgs args) {
+    attend_run([[maybe_unused]] const __grid_constant__ PrefillArgs args) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     extern __shared__ __align__(16) char memory[];
     auto & shared = *reinterpret_cast<Shared<kPanels> *>(align_tile(memory));
@@ -269,7 +261,7 @@ __global__ void __launch_bounds__(3 * kGroupThreads, 1)
     __syncthreads();
     if (warp_index() < 4) {
         give_up_registers<72>();
-        produce(args, shared, length);
+        produce<Cache>(args, shared, length);
     } else {
         claim_registers<216>();
         consume(args, shared, run, length);
@@ -277,17 +269,17 @@ __global__ void __launch_bounds__(3 * kGroupThreads, 1)
 #endif
 }
 
-template <int kPanels>
-void launch_runs(const Queue & queue, const AttentionArgs & args) {
-    launch(queue, attend_run<kPanels>, dim3(args.kv_heads, args.runs(), args.sequences), 3 * kGroupThreads,
-           sizeof(Shared<kPanels>) + 1024, args);
-}
-
 } // namespace
 
-void attend_prefill(const Queue & queue, const AttentionArgs & args) {
-    launch(queue, list_tiles, dim3(args.runs(), args.sequences), kListThreads, 0, args);
-    (args.head_size == 64 ? launch_runs<1> : launch_runs<2>)(queue, args);
+void launch(const Queue & queue, const Grid & grid, const ListArgs & args) {
+    launch_kernel(queue, grid, list_tiles, args);
 }
 
-} // namespace flashrt
+void launch(const Queue & queue, const Grid & grid, const PrefillArgs & args) {
+    with_cache(args, [&](auto cache, auto size) {
+        using Aligned = char[sizeof(Shared<size / 64>) + 1024];
+        launch_with<Aligned, PrefillArgs::kSharedBytes>(queue, grid, attend_run<decltype(cache), size / 64>, args);
+    });
+}
+
+} // namespace flashrt::attention

@@ -1,4 +1,4 @@
-// The running softmax of stock's attention kernels.
+// The running softmax of every attention kernel.
 #pragma once
 
 #include <cuda_fp16.h>
@@ -7,24 +7,76 @@
 
 #include "kernels/rows/stock_math.cuh"
 
-namespace flashrt {
+namespace flashrt::attention {
 
 constexpr float kNoScore = -FLT_MAX / 2;
 constexpr float kHeadroom = 3.0f * 0.6931f; // what stock adds to the largest score
 
-// Its MMA kernel drops what would be scaled by less than exp(-20).
-__device__ __forceinline__ float fade(float difference) {
-    return difference >= -20.0f ? __expf(difference) : 0.0f;
-}
+// The kernels round in different ways, which each must keep.
+enum class Rounding {
+    stock_vector,
+    stock_mma, // drops what would be scaled by less than exp(-20)
+    decode,    // joins splits with no FMA
+    prefill,   // keeps scores in units of log 2
+};
 
-// Returns what earlier sums are to be scaled by.
-__device__ __forceinline__ float raise_top(float & top, float score) {
-    const float before = top;
-    top = fmaxf(before, score);
-    return fade(before - top);
-}
+// The largest score so far, and the sum of the weights relative to it.
+template <Rounding kRounding>
+struct Softmax {
+    float top = kNoScore, total = 0.0f;
 
-// That kernel rounds a query and its scale to F16 before it multiplies them.
+    static __device__ __forceinline__ float power(float x) {
+        return kRounding == Rounding::prefill ? exp2f(x) : __expf(x);
+    }
+
+    // What scales sums from one largest score to one that is higher by `-difference`.
+    static __device__ __forceinline__ float fade(float difference) {
+        return kRounding != Rounding::stock_mma || difference >= -20.0f ? power(difference) : 0.0f;
+    }
+
+    __device__ __forceinline__ float weight(float score) const { return power(score - top); }
+
+    // Returns what earlier sums are to be scaled by. `add` does that for the total.
+    __device__ __forceinline__ float raise(float score) {
+        const float before = top;
+        top = fmaxf(before, score);
+        return fade(before - top);
+    }
+
+    __device__ __forceinline__ void add(float kept, float weights) { total = fmaf(kept, total, weights); }
+
+    // A sink is a score with no value. Where lanes hold parts of the total, it `counts` in only one.
+    __device__ __forceinline__ float meet_sink(float sink, bool counts = true) {
+        const float kept = raise(sink);
+        add(kept, counts ? weight(sink) : 0.0f);
+        return kept;
+    }
+
+    // What joins the sums of two splits.
+    struct Blend {
+        float kept, gain;
+
+        __device__ __forceinline__ float operator()(float own, float other) const {
+            return kRounding == Rounding::decode         ? own * kept + other * gain
+                   : kRounding == Rounding::stock_vector ? fmaf(gain, other, own) // which finds the largest score first
+                                                         : fmaf(kept, own, gain * other);
+        }
+
+        __device__ __forceinline__ float4 operator()(float4 own, float4 other) const {
+            return {(*this)(own.x, other.x), (*this)(own.y, other.y), (*this)(own.z, other.z), (*this)(own.w, other.w)};
+        }
+    };
+
+    // Takes in another split.
+    __device__ __forceinline__ Blend merge(const Softmax & other) {
+        const float kept = raise(other.top);
+        const Blend blend{kept, fade(other.top - top)};
+        total = blend(total, other.total);
+        return blend;
+    }
+};
+
+// Stock's MMA kernel rounds a query and its scale to F16 before it multiplies them.
 __device__ __forceinline__ half scaled_query(float x, float scale) {
     return __hmul_rn(__float2half(x), __float2half(scale));
 }
@@ -33,4 +85,4 @@ __device__ __forceinline__ uint32_t scale_pair(uint32_t pair, float first, float
     return bit_cast<uint32_t>(__hmul2_rn(bit_cast<half2>(pair), __floats2half2_rn(first, second)));
 }
 
-} // namespace flashrt
+} // namespace flashrt::attention

@@ -11,23 +11,31 @@ namespace {
 using namespace sm90;
 
 struct MmqMath {
+    using Format = formats::nvfp4;
     static constexpr bool kScaled = true;
-    static constexpr float kGain = 1.0f; // the activations' scales make up for the decoding
+    [[maybe_unused]] static constexpr float kGain = 1.0f; // the activations' scales make up for the decoding
 
     // Lane 4g + t takes bytes 2t and 2t + 1 of each group. A decoded word is two pairs of one group, then of the next.
-    static __device__ __forceinline__ void decode(const uint32_t * words, uint4 (&halves)[2]) {
+    [[maybe_unused]] static __device__ __forceinline__ void decode(const uint32_t * words, uint4 (&halves)[2]) {
         const int t = threadIdx.x % 4;
-        const Bf16Scales scales = Bf16Scales::with_signs(words[0]);
+        // Stock reads a scale's top bit as a sign.
+        const auto scales = [&](bool odd) {
+            const uint32_t signs = (odd ? words[0] : words[0] << 8) & 0x80008000;
+            return bit_cast<nv_bfloat162>(bit_cast<uint32_t>(Format::large_scales(words[0], odd)) | signs);
+        };
+        const nv_bfloat162 even = scales(false), odd = scales(true);
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
             const uint32_t * first = words + 1 + 4 * half + t / 2;
-            halves[half] = decode_word(permute(first[0], first[2], t % 2 ? 0x7362 : 0x5140), scales[2 * half],
-                                       scales[2 * half + 1]);
+            const auto own = [&](nv_bfloat162 pair) { return half ? __high2bfloat162(pair) : __low2bfloat162(pair); };
+            halves[half] =
+                formats::e2m1_pairs(permute(first[0], first[2], t % 2 ? 0x7362 : 0x5140), own(even), own(odd));
         }
     }
 
     template <int kColumns>
-    static __device__ __forceinline__ void multiply_block(Sums<kColumns> & sums, const Feed<true> & feed, int block) {
+    static __device__ __forceinline__ void multiply_block(Sums<kColumns> & sums, const Feed<Format, true> & feed,
+                                                          int block) {
         constexpr int kTogether = slot_blocks(kColumns);
         const int lane = threadIdx.x % 32, first_column = block % kTogether * (kWideGroup / kTogether);
         const char * values = feed.inputs.slot() + first_column * kRowBytes;
@@ -36,7 +44,8 @@ struct MmqMath {
         uint4 rows[4][2];
 #pragma unroll
         for (int r = 0; r < 4; ++r) {
-            decode(feed.block_words(r, block % kChunkBlocks), rows[r]);
+            decode(reinterpret_cast<const uint32_t *>(feed.row(r) + block % kChunkBlocks * Format::kBlockBytes),
+                   rows[r]);
         }
 #pragma unroll
         for (int n = 0; n < kColumns / 8; ++n) {
@@ -65,7 +74,7 @@ struct MmqMath {
     }
 
     template <int kColumns>
-    static __device__ __forceinline__ void multiply(Sums<kColumns> & sums, Feed<true> & feed) {
+    static __device__ __forceinline__ void multiply(Sums<kColumns> & sums, Feed<Format, true> & feed) {
         const auto enter = [](auto & ring, uint32_t block, uint32_t together) {
             if (block % together == 0) {
                 ring.await_full();
@@ -73,6 +82,7 @@ struct MmqMath {
         };
         const auto leave = [&](auto & ring, uint32_t next, uint32_t together) {
             if (next % together == 0 || int(next) == feed.blocks) {
+                __syncwarp(); // one lane gives back what all have read
                 ring.advance();
                 ring.release_previous();
             }
@@ -90,8 +100,8 @@ struct MmqMath {
 
 } // namespace
 
-void matmul(const Queue & queue, const batched::MatmulArgs & args) {
-    launch_nvfp4_tiles<MmqMath>(queue, args);
+void launch(const Queue & queue, const Grid & grid, const MatmulArgs & args) {
+    launch_weight_tiles<MmqMath>(queue, grid, args);
 }
 
 } // namespace flashrt::exact

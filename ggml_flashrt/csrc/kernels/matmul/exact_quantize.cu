@@ -8,7 +8,7 @@
 
 namespace flashrt::exact {
 
-constexpr int kRowWarps = 4;
+constexpr int kRowWarps = QuantizeArgs::kWarps;
 
 static __global__ void __launch_bounds__(32 * kRowWarps) quantize_rows(const __grid_constant__ QuantizeArgs args) {
     const size_t row = blockIdx.x * kRowWarps + warp_index(), start = row * batched::staged_width(args.width);
@@ -42,14 +42,14 @@ static __global__ void __launch_bounds__(32 * kRowWarps) quantize_rows(const __g
                 bit_cast<uint32_t>(__floats2bfloat162_rn(round(x.x), round(x.y))),
                 bit_cast<uint32_t>(__floats2bfloat162_rn(round(x.z), round(x.w)))};
             if (quad % 8 == 0) {
-                args.scales[start / 32 + quad / 8] = reciprocal(inverse) * kDecodedGain;
+                args.scales[start / 32 + quad / 8] = reciprocal(inverse) * formats::nvfp4::kGain;
             }
         }
     }
 }
 
-void quantize(const Queue & queue, const QuantizeArgs & args) {
-    launch(queue, quantize_rows, ceil_div(args.rows, kRowWarps), 32 * kRowWarps, 0, args);
+void launch(const Queue & queue, const Grid & grid, const QuantizeArgs & args) {
+    launch_kernel(queue, grid, quantize_rows, args);
 }
 
 } // namespace flashrt::exact

@@ -1,14 +1,14 @@
 // Dense products with weights and activations in FP8 (E4M3). The matmul needs Hopper.
 #pragma once
 
-#include "kernels/matmul/matmul.h"
+#include "kernels/matmul/wide.h"
 
 namespace flashrt::fp8 {
 
 // A copy of a matrix is panels of 128 rows by 128 values, padded with zeros: [rows / 128][width / 128][128][128].
 constexpr int kPanelSide = 128;
 
-constexpr size_t copy_bytes(const Matrix & matrix) {
+constexpr size_t copy_bytes(const Weights & matrix) {
     return round_up(matrix.rows, kPanelSide) * round_up(matrix.width, kPanelSide);
 }
 
@@ -17,10 +17,23 @@ constexpr int position(int k) {
     return k / kBlockValues * kBlockValues + k % 2 * (kBlockValues / 2) + k % kBlockValues / 2;
 }
 
-// Rounds the weights of a matrix that has `fp8`.
-void make_copy(const Queue & queue, const Matrix & matrix, uint8_t * copy);
+constexpr bool can_copy(Format format) {
+    return format == GGML_TYPE_NVFP4 || format == GGML_TYPE_F16 || format == GGML_TYPE_BF16;
+}
 
-// Staged rows are `width` bytes here. Only a GLU is staged.
-void matmul(const Queue & queue, const batched::MatmulArgs & args);
+// Rounds a matrix's weights, times `inverse`.
+struct CopyArgs {
+    static constexpr int kWarps = 8;
+
+    Weights matrix;
+    float inverse;
+    uint8_t * copy;
+};
+Grid configure(CopyArgs & args, const Device & device);
+void launch(const Queue & queue, const Grid & grid, const CopyArgs & args);
+
+// Staged rows are `width` bytes here.
+struct MatmulArgs : batched::WideTiling {};
+void launch(const Queue & queue, const Grid & grid, const MatmulArgs & args);
 
 } // namespace flashrt::fp8

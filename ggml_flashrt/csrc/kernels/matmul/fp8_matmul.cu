@@ -84,8 +84,9 @@ __device__ __forceinline__ void consume(const Fp8Launch & args, const Tile & til
         uint8_t * const staged = reinterpret_cast<uint8_t *>(product.staged) + position(epilogue.row());
         const uint32_t width = product.matrix.rows;
         Rounder round(product.staged_fp8);
-        epilogue.store(sums, [&](uint32_t owner, float2 values) {
-            *reinterpret_cast<uint16_t *>(staged + size_t(owner) * width) = round(values.x, values.y);
+        epilogue.store(sums, [&](uint32_t owner, int odd_row, float2 values) {
+            *reinterpret_cast<uint16_t *>(staged + size_t(owner) * width + position(odd_row)) =
+                round(values.x, values.y);
         });
     });
 }
@@ -116,12 +117,12 @@ __global__ void __launch_bounds__(kTileThreads, 1) fp8_tiles([[maybe_unused]] co
 
 } // namespace
 
-void matmul(const Queue & queue, const batched::MatmulArgs & args) {
-    // Reading a tile's weights from L2 takes as long as the MMAs of about a hundred columns.
-    Fp8Launch plan{{}, {}, {}, {args, queue.device.sm_count, 100}};
+void launch(const Queue & queue, const Grid & grid, const MatmulArgs & args) {
+    static_assert(sizeof(Shared) <= Tiling::kSharedBytes, "configure counts on this");
+    Fp8Launch plan{{}, {}, {}, {args}};
     for (int i = 0; i < 3 && args.products[i].matrix.data; ++i) {
         const Product & product = args.products[i];
-        const Matrix & second = product.up.data ? product.up : product.matrix;
+        const Weights & second = product.up.data ? product.up : product.matrix;
         for (int side = 0; side <= bool(product.up.data); ++side) {
             plan.weights[i][side] = Boxes(product.fp8_copies[side], copy_bytes(product.matrix) / kRowBytes, kRowBytes,
                                           kPanelSide, kRowBytes, true);
@@ -130,7 +131,7 @@ void matmul(const Queue & queue, const batched::MatmulArgs & args) {
             Boxes(product.in, args.tokens, product.matrix.width, plan.tiling.dense_columns, kRowBytes, true);
         plan.alphas[i] = {product.matrix.fp8->alpha, second.fp8->alpha};
     }
-    launch(queue, fp8_tiles, plan.tiling.blocks, kTileThreads, sizeof(Shared), plan);
+    launch_kernel(queue, grid, fp8_tiles, plan);
 }
 
 } // namespace flashrt::fp8

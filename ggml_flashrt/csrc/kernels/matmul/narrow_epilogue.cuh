@@ -1,9 +1,8 @@
 // From a product's raw sums to its outputs.
 #pragma once
 
-#include "kernels/formats/nvfp4.h"
 #include "kernels/matmul/staging.cuh"
-#include "kernels/rows/stock_math.cuh"
+#include "kernels/rows/epilogue.cuh"
 
 namespace flashrt::batched {
 
@@ -22,14 +21,18 @@ struct alignas(4 * kRows) Span {
 
 class Epilogue {
 public:
-    __device__ Epilogue(const Product & product, int expert)
-        : product_(product), expert_(expert), scale_(load_scale(product.matrix, expert)),
-          up_scale_(load_scale(product.up, expert)) {}
+    // `gain` is what the sums are too small by. The scales are made to depend on the thread, or the compiler would wait
+    // for them at once, to move them to uniform registers.
+    __device__ Epilogue(const Product & product, int expert, float gain)
+        : product_(product), expert_(expert), gain_(gain),
+          scale_(Terms::scale_of(product.matrix, expert + threadIdx.y)),
+          up_scale_(Terms::scale_of(product.up, expert + threadIdx.y)) {}
 
     // `column` is the token or the pair. `up` counts only for a GLU.
     template <int kRows>
     __device__ __forceinline__ void store(int column, int row, Span<kRows> span, Span<kRows> up) const {
         const Merge & merge = product_.merge;
+        const Activator activate(product_.activation);
         const int rows = product_.matrix.rows;
         const size_t at = size_t(column) * rows + row;
 #pragma unroll
@@ -38,7 +41,9 @@ public:
             if (i == 0 || row + i < rows) {
                 value = finish(product_.matrix, value, scale_, row + i);
                 if (product_.up.data) {
-                    value = swiglu(value, finish(product_.up, up.values[i], up_scale_, row + i));
+                    value = activate(value, finish(product_.up, up.values[i], up_scale_, row + i));
+                } else if (product_.activation.kind) {
+                    value = activate(value);
                 }
                 value = apply(merge, value, merge.residual ? merge.residual[at + i] : 0.0f);
             }
@@ -64,18 +69,13 @@ public:
     }
 
 private:
-    // Made to depend on the thread, or the compiler would wait for it at once, to move it to a uniform register.
-    static __device__ float load_scale(const Matrix & matrix, int expert) {
-        return matrix.scale ? matrix.scale[expert + threadIdx.y] : 1.0f;
-    }
-
-    __device__ __forceinline__ float finish(const Matrix & matrix, float sum, float scale, int row) const {
-        return fmaf(sum * kDecodedGain, scale, matrix.bias ? matrix.bias[expert_ * matrix.rows + row] : 0.0f);
+    __device__ __forceinline__ float finish(const Weights & matrix, float sum, float scale, int row) const {
+        return Terms{scale, Terms::bias_of(matrix, expert_, row)}.fused(sum * gain_);
     }
 
     const Product & product_;
     int expert_;
-    float scale_, up_scale_;
+    float gain_, scale_, up_scale_;
 };
 
 } // namespace flashrt::batched

@@ -3,10 +3,11 @@
 #include "kernels/matmul/fp8_rounding.cuh"
 #include "kernels/matmul/staging.cuh"
 #include "kernels/moe/top_k.cuh"
+#include "kernels/rows/norm.cuh"
 
 namespace flashrt::batched {
 
-constexpr int kRowThreads = 256;
+constexpr int kRowThreads = StageArgs::kRowThreads;
 
 static __device__ __forceinline__ void route_token(const Routing & routing, int token) {
     const Groups & groups = routing.groups;
@@ -22,14 +23,13 @@ static __device__ __forceinline__ void route_token(const Routing & routing, int 
                 place = atomicAdd(groups.counts + choice.expert, 1);
             }
         };
-        choice = choose_experts(routing.gating, routing.logits + size_t(token) * groups.experts, enter);
+        choice = choose_experts<true>(routing.gating, routing.logits + size_t(token) * groups.experts, enter);
     } else if (used) {
         choice = {routing.given_ids[token * routing.given_stride + slot],
                   routing.given_weights ? routing.given_weights[pair] : 0.0f};
         place = atomicAdd(groups.counts + choice.expert, 1);
     }
     if (used) {
-
         routing.ids[pair] = choice.expert;
         routing.weights[pair] = choice.weight;
         groups.members[size_t(choice.expert) * groups.pairs + place] = pair;
@@ -41,7 +41,6 @@ static __device__ __forceinline__ void route_token(const Routing & routing, int 
     }
 }
 
-// A thread holds kQuads quads at once. A normed row must fit in those.
 template <int kQuads, bool kFp8>
 static __global__ void __launch_bounds__(kRowThreads + 32) stage_row(const __grid_constant__ StageArgs args) {
     __shared__ __align__(16) float warp_squares[kRowThreads / 32];
@@ -70,17 +69,7 @@ static __global__ void __launch_bounds__(kRowThreads + 32) stage_row(const __gri
     load(args.x + 4 * start, values);
 
     if (args.norm.weight) {
-        float squares = 0.0f;
-#pragma unroll
-        for (const float4 & value : values) {
-            squares += sum_of_squares(value);
-        }
-        squares = lane_sum(squares);
-        if (threadIdx.x % 32 == 0) {
-            warp_squares[warp] = squares;
-        }
-        barrier_of<kRowThreads>();
-        const float factor = rms_factor(tree_sum<kRowThreads / 32>(warp_squares), args.width, args.norm.eps);
+        const float factor = block_norm_factor<kRowThreads, 1>(values, warp_squares, args.width, args.norm.eps);
 #pragma unroll
         for (int i = 0; i < kQuads; ++i) {
             values[i] = values[i] * factor * weights[i];
@@ -104,20 +93,15 @@ static __global__ void __launch_bounds__(kRowThreads + 32) stage_row(const __gri
     }
 }
 
-template <int kQuads>
-static void launch_rows(const Queue & queue, const StageArgs & args) {
-    const dim3 grid(args.rows, std::max(ceil_div(args.width / 4, kQuads * kRowThreads), 1));
-    launch(queue, args.fp8.inverse ? stage_row<kQuads, true> : stage_row<kQuads, false>, grid,
-           kRowThreads + (args.routing.groups.pairs ? 32 : 0), 0, args);
+void launch(const Queue & queue, const Grid & grid, const StageArgs & args) {
+    constexpr int kMostQuads = kMaxNormWidth / 4 / kRowThreads;
+    const auto short_rows = args.fp8.inverse ? stage_row<2, true> : stage_row<2, false>;
+    const auto long_rows = args.fp8.inverse ? stage_row<kMostQuads, true> : stage_row<kMostQuads, false>;
+    launch_kernel(queue, grid, args.quads() == 2 ? short_rows : long_rows, args);
 }
 
-void stage(const Queue & queue, const StageArgs & args) {
-    const bool long_norm = args.norm.weight && args.width > 8 * kRowThreads;
-    (long_norm ? launch_rows<kMaxNormWidth / 4 / kRowThreads> : launch_rows<2>)(queue, args);
-}
-
-void clear_groups(const Queue & queue, const Groups & groups) {
-    check(cudaMemsetAsync(groups.counts, 0, (groups.experts + 1) * sizeof(int32_t), queue.stream),
+void launch(const Queue & queue, const Grid &, const ClearArgs & args) {
+    check(cudaMemsetAsync(args.groups.counts, 0, (args.groups.experts + 1) * sizeof(int32_t), queue.stream),
           "clearing expert groups");
 }
 

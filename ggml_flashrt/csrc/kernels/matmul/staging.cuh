@@ -3,8 +3,7 @@
 
 #include <cuda_bf16.h>
 
-#include "kernels/matmul/matmul.h"
-#include "kernels/ptx/instructions.cuh"
+#include "plan/staging.h"
 
 namespace flashrt::batched {
 

@@ -1,15 +1,12 @@
 // What the wide matmuls share: how a launch is cut into tiles, the rings that feed them, and their epilogue.
 //
-// A block has a producer warpgroup and two consumers, stays on its SM, and works through tiles of 256 weight rows by
-// up to 128 tokens. A consumer's lane holds four of the rows: two that lie two apart, then the two between and
-// after them, or for a GLU the same two of up.
+// A block has a producer warpgroup and two consumers. A consumer's lane holds four of a tile's rows: two that lie two
+// apart, then the two between and after them, or for a GLU the same two of up.
 #pragma once
 
-#include <algorithm>
-
-#include "kernels/matmul/matmul.h"
+#include "kernels/matmul/wide.h"
 #include "kernels/ptx/wgmma.cuh"
-#include "kernels/rows/stock_math.cuh"
+#include "kernels/rows/epilogue.cuh"
 
 namespace flashrt::sm90 {
 
@@ -17,12 +14,10 @@ using batched::Groups;
 using batched::kWideGroup;
 using batched::Product;
 
-constexpr int kTileRows = 256;
-constexpr int kColumnStep = 32; // finer steps lose more to the instruction cache than they save
-constexpr int kTileThreads = 3 * kGroupThreads;
+constexpr int kTileRows = batched::WideTiling::kTileRows, kColumnStep = batched::WideTiling::kColumnStep;
+constexpr int kTileThreads = batched::WideTiling::kThreads, kMostTiles = batched::WideTiling::kMostTiles;
 constexpr int kConsumerWarps = 2 * kGroupThreads / 32;
 constexpr int kProducerRegisters = 56, kConsumerRegisters = 224;
-constexpr int kMostTiles = 384; // for one block
 
 struct Tile {
     int16_t product, expert;
@@ -40,28 +35,7 @@ constexpr int row_of_four(bool glu, int consumer, int r) {
     return (glu ? consumer : r / 2) + r % 2 * 2;
 }
 
-constexpr int output_rows(const Product & product) {
-    return product.up.data ? kTileRows / 2 : kTileRows;
-}
-
-constexpr int row_tiles(const Product & product) {
-    return ceil_div(product.matrix.rows, output_rows(product));
-}
-
-struct Tiling : batched::MatmulArgs {
-    int dense_columns = kWideGroup; // tokens in a tile of a dense product
-    int blocks;
-
-    // Narrow tiles fill more SMs, but a tile costs as much as `fixed_cost` more columns.
-    Tiling(const batched::MatmulArgs & args, int sm_count, int fixed_cost) : MatmulArgs(args) {
-        const auto cost = [&](int columns) { return ceil_div(most_tiles(columns), sm_count) * (columns + fixed_cost); };
-        for (int columns = kWideGroup; !groups.pairs && columns > 0; columns -= kColumnStep) {
-            dense_columns = cost(columns) < cost(dense_columns) ? columns : dense_columns;
-        }
-        const int tiles = most_tiles(dense_columns);
-        blocks = std::max(std::min(tiles, sm_count), ceil_div(tiles, kMostTiles));
-    }
-
+struct Tiling : batched::WideTiling {
     // All threads fill in this block's tiles, and get their number. The groups are read past L1, which only the PDL
     // wait refreshes.
     __device__ __forceinline__ int list(TileTables & tables) const {
@@ -86,14 +60,6 @@ struct Tiling : batched::MatmulArgs {
     }
 
 private:
-    int most_tiles(int columns) const {
-        int tiles = 0;
-        for (const Product & product : products) {
-            tiles += row_tiles(product) * (product.pairs_per_row ? groups.most() : ceil_div(tokens, columns));
-        }
-        return tiles;
-    }
-
     // A tile with no columns if the launch has fewer.
     __device__ __forceinline__ Tile find(int index) const {
         for (int16_t which = 0; which < 3; ++which) {
@@ -182,7 +148,7 @@ public:
         : product_(tiling.products[tile.product]), table_(tables.owners[threadIdx.x / 32 - 4]) {
         const bool glu = product_.up.data;
         const int place = (threadIdx.x - kGroupThreads) / 4;
-        row_ = tile.row_tile * output_rows(product_) + (glu ? place % 32 * 4 + place / 32 : place * 4);
+        row_ = tile.row_tile * Tiling::output_rows(product_) + (glu ? place % 32 * 4 + place / 32 : place * 4);
         const bool present = row_ < product_.matrix.rows;
         columns_ = present ? tile.columns - threadIdx.x % 4 * 2 : 0;
 #pragma unroll
@@ -192,16 +158,16 @@ public:
 #pragma unroll
         for (int r = 0; r < 4; ++r) {
             const bool up = glu && r >= 2;
-            const Matrix & matrix = up ? product_.up : product_.matrix;
+            const Weights & matrix = up ? product_.up : product_.matrix;
             const int row = row_ + row_of_four(glu, 0, r);
-            scales_[r / 2] = (up ? gains.y : gains.x) * (matrix.scale ? matrix.scale[tile.expert] : 1.0f);
-            biases_[r] = matrix.bias && present ? matrix.bias[tile.expert * matrix.rows + row] : -0.0f;
+            scales_[r / 2] = (up ? gains.y : gains.x) * Terms::scale_of(matrix, tile.expert);
+            biases_[r] = present ? Terms::bias_of(matrix, tile.expert, row) : 0.0f;
         }
     }
 
     __device__ int row() const { return row_; }
 
-    // Calls `stage(owner, values)` with a GLU's values of row() and row() + 2, or else merges.
+    // Calls `stage(owner, odd, values)` with an activation's values of row() + odd and two rows on, or else merges.
     template <int kColumns, typename Stage>
     __device__ __forceinline__ void store(const Sums<kColumns> & sums, Stage stage) const {
         constexpr int kLaneColumns = kColumns / 4;
@@ -216,18 +182,19 @@ public:
         const auto at = [&](auto * base, uint32_t owner) { return base + row_ + size_t(owner) * rows; };
         const auto finished = [&](int i) {
             const auto row = [&](int r) {
-                return fmaf(sums.pairs[r / 2][i / 2 * 4 + r % 2 * 2 + i % 2], scales_[r / 2], biases_[r]);
+                return Terms{scales_[r / 2], biases_[r]}.fused(sums.pairs[r / 2][i / 2 * 4 + r % 2 * 2 + i % 2]);
             };
             return float4{row(0), row(2), row(1), row(3)};
         };
+        const Activator activate(product_.activation);
         if (product_.up.data) {
             float2 hidden[kLaneColumns];
 #pragma unroll
             for (int i = 0; i < kLaneColumns; ++i) {
                 const float4 x = finished(i);
-                hidden[i] = {swiglu(x.x, x.y), swiglu(x.z, x.w)};
+                hidden[i] = {activate(x.x, x.y), activate(x.z, x.w)};
             }
-            visit(0, kLaneColumns, [&](int i, int owner) { stage(owner, hidden[i]); });
+            visit(0, kLaneColumns, [&](int i, int owner) { stage(owner, 0, hidden[i]); });
             if (merge.out) {
                 visit(0, kLaneColumns, [&](int i, int owner) {
                     at(merge.out, owner)[0] = hidden[i].x;
@@ -249,6 +216,15 @@ public:
                         apply(affine, finished(i)) + residuals[i - first];
                 });
             }
+        } else if (product_.activation.kind) {
+            visit(0, kLaneColumns, [&](int i, int owner) {
+                const float4 x = finished(i), hidden{activate(x.x), activate(x.y), activate(x.z), activate(x.w)};
+                stage(owner, 0, {hidden.x, hidden.z});
+                stage(owner, 1, {hidden.y, hidden.w});
+                if (merge.out) {
+                    *reinterpret_cast<float4 *>(at(merge.out, owner)) = hidden;
+                }
+            });
         } else {
             visit(0, kLaneColumns,
                   [&](int i, int owner) { *reinterpret_cast<float4 *>(at(merge.out, owner)) = finished(i); });

@@ -1,46 +1,78 @@
-// A block's own copy of the input row: normed and quantized in shared memory, as stock's kernels would leave it.
+// Norms and quantizes the input row, as stock's kernels would leave it.
 #pragma once
 
-#include <cuda_fp16.h>
-
-#include "kernels/matvec/matvec.h"
-#include "kernels/rows/stock_math.cuh"
+#include "kernels/matvec/input.h"
+#include "kernels/rows/norm.cuh"
 
 namespace flashrt::one_token {
 
-// Quantizes values 4 * quad to 4 * quad + 3. The whole warp calls it, on consecutive quads.
-__device__ __forceinline__ void quantize_quad(float4 v, int quad, bool valid, Q8Block * blocks) {
-    const float amax = lane_max<8>(largest_magnitude(v));
-    const float step = amax * (1.0f / 127.0f);
-    const float inverse = amax == 0.0f ? 0.0f : reciprocal(step);
-    const auto round = [&](float x) { return uint32_t(int(roundf(x * inverse))); };
-    const uint32_t mine = permute(permute(round(v.x), round(v.y), 0x40), permute(round(v.z), round(v.w), 0x40), 0x5410);
-    // A weight byte holds values j and j + 8, so interleave with the lane that has the other half of the group.
-    const uint32_t other = __shfl_xor_sync(kAllLanes, mine, 2);
-    if (valid) {
-        Q8Block & block = blocks[quad / 16];
-        block.quants[(quad & 12) + (quad & 1) * 2 + (quad >> 1 & 1)] = permute(mine, other, quad & 2 ? 0x3726 : 0x5140);
-        if (quad % 8 == 0) {
-            // 128 undoes the factors that block_dot leaves out of the weights' scales.
-            block.scales[quad / 8 % 2] = __half2float(__float2half(step)) * 128.0f;
+// Values 4 * index to 4 * index + 3 of a row. The whole warp makes these, for consecutive quads, and stores them.
+class Quad {
+public:
+    __device__ __forceinline__ Quad(float4 values, int index, bool valid)
+        : values_(values), index_(index), valid_(valid) {
+        const float amax = lane_max<8>(largest_magnitude(values));
+        step_ = amax * (1.0f / 127.0f);
+        const float inverse = amax == 0.0f ? 0.0f : reciprocal(step_);
+        const auto round = [&](float x) { return uint32_t(int(roundf(x * inverse))); };
+        quants_ = permute(permute(round(values.x), round(values.y), 0x40),
+                          permute(round(values.z), round(values.w), 0x40), 0x5410);
+    }
+
+    // `blocks` is where quad 0 would go. The form may differ from block to block.
+    __device__ __forceinline__ void store(char * blocks, InputForm form) const {
+        const int apart = form == InputForm::quants_by_8 ? 2 : form == InputForm::quants_by_16 ? 4 : 0; // in quads
+        const uint32_t other = __shfl_xor_sync(kAllLanes, quants_, apart);
+        const int quad = index_ & 15;
+        if (valid_ && form == InputForm::floats) {
+            auto & block = reinterpret_cast<formats::FloatBlock *>(blocks)[index_ >> 4];
+            *reinterpret_cast<float4 *>(block.quads[quad % 2][quad / 2]) = values_;
+        } else if (valid_) {
+            auto & block = reinterpret_cast<formats::QuantBlock *>(blocks)[index_ >> 4];
+            const bool second = quad & apart;
+            const int word = apart ? (quad & -2 * apart) + 2 * (quad & (apart - 1)) + second : quad;
+            block.quants[word] = permute(quants_, other, !apart ? 0x3210 : second ? 0x3726 : 0x5140);
+            if (quad % 8 == 0) {
+                block.scales[quad / 8] = __half2float(__float2half(step_));
+            }
         }
     }
-}
 
-// Calls visit(value, quad, valid) on a row of floats, with whole warps. Every thread calls `meanwhile` once, while
-// its first loads are in flight.
+    template <typename Formats = formats::All>
+    __device__ __forceinline__ void store(char * base, const InputLayout & layout) const {
+        if constexpr (Formats::kOneInput) {
+            store(base, Formats::kInput);
+        } else {
+#pragma unroll 1
+            for (int i = 0; i < layout.count; ++i) {
+                store(base + layout.copies[i].offset, layout.copies[i].form);
+            }
+        }
+    }
+
+private:
+    float4 values_;
+    int index_;
+    bool valid_;
+    float step_;
+    uint32_t quants_;
+};
+
+// Calls visit(value, quad, valid) on a row of floats, with whole warps. Every thread calls `meanwhile` once, while its
+// first loads are in flight.
 template <typename Visit, typename Meanwhile>
 __device__ __forceinline__ void for_each_quad(const float * x, int quads, Visit visit, Meanwhile meanwhile) {
     const auto load = [&](int quad) { return quad < quads ? reinterpret_cast<const float4 *>(x)[quad] : float4{}; };
-    float4 value = load(threadIdx.x), next = load(threadIdx.x + kThreads);
+    float4 value = load(threadIdx.x), next = load(threadIdx.x + kThreads), later = load(threadIdx.x + 2 * kThreads);
     meanwhile();
-#pragma unroll 2
+#pragma unroll 1
     for (int first = 32 * warp_index(); first < quads; first += kThreads) {
         const int quad = first + threadIdx.x % 32;
-        const float4 ahead = load(quad + 2 * kThreads);
+        const float4 ahead = load(quad + 3 * kThreads);
         visit(value, quad, quad < quads);
         value = next;
-        next = ahead;
+        next = later;
+        later = ahead;
     }
 }
 
@@ -49,91 +81,73 @@ __device__ __forceinline__ void for_each_quad(const float * x, int quads, Visit 
     for_each_quad(x, quads, visit, [] {});
 }
 
-class SharedInput {
-public:
-    __device__ SharedInput(const Input & input, char * shared)
-        : input_(input), blocks_(reinterpret_cast<Q8Block *>(shared)),
-          warp_squares_(reinterpret_cast<float *>(shared + input.quantized_bytes())),
-          row_(reinterpret_cast<float4 *>(warp_squares_ + 32)) {}
-
-    __device__ const Q8Block * blocks() const { return blocks_; }
-
-    // Holds the norm's weight. Each thread reads only the quads it wrote, and may replace them when it has.
-    __device__ float4 * row() const { return row_; }
-
-    // May precede the PDL wait.
-    __device__ void fetch_norm_weight() const {
-        if (input_.norm.weight) {
-            for_each_quad(input_.norm.weight, input_.width / 4, [&](float4 weight, int quad, bool valid) {
-                if (valid) {
-                    row_[quad] = weight;
-                }
-            });
-        }
-    }
-
-    // Like for_each_quad, on the normed row. All of the input has been read before the first visit.
-    template <typename Visit>
-    __device__ __forceinline__ void for_each_normed(Visit visit) const {
-        if (input_.width <= 4 * kThreads) {
-            normalize<1>(visit);
-        } else {
-            normalize<kMaxNormWidth / (4 * kThreads)>(visit);
-        }
-    }
-
-    // The caller synchronizes the block before it reads blocks().
-    __device__ __forceinline__ void load(int offset = 0) const {
-        const auto quantize = [&](float4 v, int quad, bool valid) { quantize_quad(v, quad, valid, blocks_); };
-        if (input_.quantized) {
-            for (int i = threadIdx.x; i < int(input_.quantized_bytes() / 16); i += kThreads) {
-                reinterpret_cast<uint4 *>(blocks_)[i] = reinterpret_cast<const uint4 *>(input_.quantized)[i];
-            }
-        } else if (input_.norm.weight) {
-            for_each_normed(quantize);
-        } else {
-            for_each_quad(input_.x + offset, input_.width / 4, quantize);
-        }
-    }
-
-private:
-    // Stock gives each of up to 1,024 threads every 1,024th quad, so each of ours stands for two of them.
-    template <int kQuads, typename Visit>
-    __device__ __forceinline__ void normalize(Visit visit) const {
-        constexpr int kRoles = kQuads == 1 ? 1 : 2;
-        const int quads = input_.width / 4;
-        const int warp = warp_index();
-        float4 values[kQuads];
-        float squares[kRoles] = {};
+// Stock gives each of up to 1,024 threads every 1,024th quad, so each of ours stands for two of them.
+template <int kQuads, typename Visit>
+__device__ __forceinline__ void normalize(const Input & input, float * warp_squares, Visit visit) {
+    const int quads = input.width / 4, warp = warp_index();
+    float4 weights[kQuads], values[kQuads];
+    const auto load = [&](const float * row, float4(&to)[kQuads]) {
 #pragma unroll
         for (int i = 0; i < kQuads; ++i) {
             const int quad = threadIdx.x + i * kThreads;
-            values[i] = quad < quads ? reinterpret_cast<const float4 *>(input_.x)[quad] : float4{};
-            squares[i % kRoles] += sum_of_squares(values[i]);
+            to[i] = quad < quads ? reinterpret_cast<const float4 *>(row)[quad] : float4{};
         }
+    };
+    load(input.norm.weight, weights);
+    pdl_wait();
+    load(input.x, values);
+    const float factor = block_norm_factor < kThreads,
+                kQuads == 1 ? 1 : 2 > (values, warp_squares, input.width, input.norm.eps);
 #pragma unroll
-        for (int role = 0; role < kRoles; ++role) {
-            const float sum = lane_sum(squares[role]);
-            if (threadIdx.x % 32 == 0) {
-                warp_squares_[role * kWarps + warp] = sum;
-            }
-        }
-        __syncthreads();
-        const float total = kRoles == 1 ? tree_sum<kWarps>(warp_squares_) : lane_sum(warp_squares_[threadIdx.x % 32]);
-        const float factor = rms_factor(total, input_.width, input_.norm.eps);
-#pragma unroll
-        for (int i = 0; i < kQuads; ++i) {
-            const int quad = threadIdx.x + i * kThreads;
-            if (32 * warp + i * kThreads < quads) {
-                visit(quad < quads ? values[i] * factor * row_[quad] : float4{}, quad, quad < quads);
-            }
+    for (int i = 0; i < kQuads; ++i) {
+        const int quad = threadIdx.x + i * kThreads;
+        if (32 * warp + i * kThreads < quads) {
+            visit(values[i] * factor, weights[i], quad, quad < quads);
         }
     }
+}
 
-    const Input & input_;
-    Q8Block * blocks_;
-    float * warp_squares_;
-    float4 * row_;
-};
+// Waits for the kernel before, and calls visit(value, weight, quad, valid) with whole warps, for the normed row before
+// its weight. All of the row has been read before the first visit.
+template <typename Visit>
+__device__ __forceinline__ void for_each_normed(const Input & input, float * warp_squares, Visit visit) {
+    if (input.width <= 4 * kThreads) {
+        normalize<1>(input, warp_squares, visit);
+    } else {
+        normalize<kMaxNormWidth / (4 * kThreads)>(input, warp_squares, visit);
+    }
+}
+
+// Waits for the kernel before, and fills `to` by the input's layout. The last warp has no part in copying a prepared
+// row, and need not call this then.
+template <typename Formats>
+__device__ __forceinline__ void load_without_norm(const Input & input, char * to, int offset = 0) {
+    pdl_wait();
+    if (input.prepared) {
+#pragma unroll 1
+        for (int i = threadIdx.x; threadIdx.x < kThreads - 32 && i < input.layout.bytes / 16; i += kThreads - 32) {
+            reinterpret_cast<uint4 *>(to)[i] = reinterpret_cast<const uint4 *>(input.prepared)[i];
+        }
+    } else {
+        for_each_quad(input.x + offset, input.width / 4, [&](float4 value, int quad, bool valid) {
+            Quad(value, quad, valid).store<Formats>(to, input.layout);
+        });
+    }
+}
+
+// The same for any input.
+template <typename Formats = formats::All>
+__device__ __forceinline__ void load_input(const Input & input, char * to, float * warp_squares, int offset = 0) {
+    if (input.prepared || !input.norm.weight) {
+        return load_without_norm<Formats>(input, to, offset);
+    }
+    for_each_normed(input, warp_squares, [&](float4 value, float4 weight, int quad, bool valid) {
+        value = value * weight;
+        Quad(value, quad, valid).store<Formats>(to, input.layout);
+        if (input.normed && blockIdx.x == 0 && valid) {
+            reinterpret_cast<float4 *>(input.normed)[quad] = value;
+        }
+    });
+}
 
 } // namespace flashrt::one_token

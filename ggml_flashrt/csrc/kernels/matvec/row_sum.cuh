@@ -1,94 +1,109 @@
-// Dot products of a tile of weight rows in shared memory, summed in stock's order.
-//
-// Stock's thread t of 128 sums the 32-value chunks t, t + 128, ...; its four warps add up lane by lane; a butterfly
-// ends. Here all threads first find the chunks' totals, block by block. Four lanes then add up each row.
+// The sums of stock's threads for one row, and the order in which its kernels add them up.
 #pragma once
 
-#include "kernels/formats/nvfp4.h"
-#include "kernels/matvec/matvec.h"
+#include "kernels/matvec/share.h"
 #include "kernels/rows/stock_math.cuh"
 
 namespace flashrt::one_token {
 
-// The totals of a weight block's two chunks. Neighbouring lanes take neighbouring blocks, with no bank conflicts.
-__device__ __forceinline__ float2 block_totals(const char * tile, int block, const Q8Block & input) {
-    const uint32_t * words = reinterpret_cast<const uint32_t *>(tile + block * kBlockBytes);
-    const int4 * quants = reinterpret_cast<const int4 *>(input.quants);
-    const float4 scales = decode_scales(words[0]);
-    const float2 steps = *reinterpret_cast<const float2 *>(input.scales);
-    const auto dot = [&](int g) { return float(group_dot(words[1 + 2 * g], words[2 + 2 * g], quants[g])); };
-    return {fmaf(scales.y * steps.x, dot(1), scales.x * steps.x * dot(0)),
-            fmaf(scales.w * steps.y, dot(3), scales.z * steps.y * dot(2))};
-}
-
-// The place in its row of each block that a thread takes, without a division after the first.
-class RowPlace {
+// A lane holds neighbouring threads. Where a turn has more than 32 such units, it holds a second one, 32 further on.
+class RowSum {
 public:
-    __device__ explicit RowPlace(int row_blocks)
-        : blocks_(row_blocks), step_(kThreads % row_blocks), place_(threadIdx.x % row_blocks) {}
+    // `lane` counts among those that share the row.
+    template <typename F>
+    __device__ __forceinline__ void add(const formats::Slice & slice, int values, int turn_units, int lane) {
+        constexpr bool kFloats = F::kInput == InputForm::floats;
+        const int units = values / F::kLaneValues, step = kFloats ? turn_units : 128 / F::kLaneThreads;
+#pragma unroll 1
+        for (int unit = lane; unit < units && lane < step; unit += step) {
+            F::dot(slice, unit, sums_[0]);
+            if (unit + 32 < units && lane + 32 < step) {
+                F::dot(slice, unit + 32, sums_[1]);
+            }
+        }
+    }
 
-    __device__ int next() {
-        const int place = place_;
-        place_ += step_;
-        place_ -= place_ >= blocks_ ? blocks_ : 0;
-        return place;
+    // The whole warp calls this, and starts anew. The first lane of each row gets its sum.
+    template <typename F>
+    __device__ __forceinline__ float finish(int lanes, bool half_sums) {
+        float total;
+        if constexpr (F::kInput == InputForm::floats) {
+            total = of_floats(F::kType == GGML_TYPE_F16 && half_sums);
+        } else {
+            total = F::kLaneThreads == 2 ? of_pairs(lanes) : lanes == 32 ? of_four_warps() : of_quads(lanes);
+        }
+        *this = {};
+        return total;
     }
 
 private:
-    int blocks_, step_, place_;
-};
-
-// The whole warp calls this, with a row for each kRowLanes lanes. A row of no blocks gives zero.
-__device__ __forceinline__ float row_sum(const float2 * totals, int blocks) {
-    // A block stands for two neighbouring threads of stock's, so one of its warps spans 16 blocks.
-    const int lane = threadIdx.x % kRowLanes;
-    const auto add = [](float2 a, float2 b) { return float2{a.x + b.x, a.y + b.y}; };
-    const auto load = [&](int block) { return block < blocks ? totals[block] : float2{}; };
-    float2 sums[4] = {};
-    if (blocks <= 64) {
-#pragma unroll 2
-        for (int first = lane; first < blocks; first += 16) {
-#pragma unroll
-            for (int i = 0; i < 4; ++i) {
-                sums[i] = add(sums[i], load(first + 4 * i));
-            }
-        }
-    } else {
-#pragma unroll 1
-        for (int warp = 0; warp < 4; ++warp) {
-            float2 threads[4] = {};
-#pragma unroll 1
-            for (int first = 16 * warp + lane; first < blocks; first += 64) {
-#pragma unroll
-                for (int i = 0; i < 4; ++i) {
-                    threads[i] = add(threads[i], load(first + 4 * i));
-                }
-            }
-#pragma unroll
-            for (int i = 0; i < 4; ++i) {
-                sums[i] = add(sums[i], threads[i]);
-            }
-        }
+    static __device__ __forceinline__ float from(float x, int distance) {
+        return __shfl_xor_sync(kAllLanes, x, distance);
     }
-    const float2 sum = add(add(sums[0], sums[2]), add(sums[1], sums[3]));
-    return lane_sum<kRowLanes>(sum.x) + lane_sum<kRowLanes>(sum.y);
-}
 
-// A row's scale and bias, to be loaded well before they are needed.
-struct RowTerms {
-    float scale = 1.0f, bias = 0.0f;
+    // The end of a warp's butterfly, whose threads lie four to a lane.
+    static __device__ __forceinline__ float butterfly(const float (&x)[4]) {
+        return (lane_sum<8>(x[0]) + lane_sum<8>(x[2])) + (lane_sum<8>(x[1]) + lane_sum<8>(x[3]));
+    }
 
-    RowTerms() = default;
+    // For quants, stock's four warps add up lane by lane, in order, and a butterfly ends. Here the lower half of a
+    // row's lanes finishes the even threads, and the upper half the odd ones.
+    __device__ __forceinline__ float of_pairs(int lanes) const {
+        const int half = lanes / 2;
+        const bool upper = threadIdx.x & half;
+        const auto own = [&](int i) { return upper ? sums_[i][1] : sums_[i][0]; };
+        const auto other = [&](int i) { return from(upper ? sums_[i][0] : sums_[i][1], half); };
+        float x = own(0) + other(0);
+        if (lanes == 32) {
+            const float late = other(1);
+            x = upper ? x + late + own(1) : x + own(1) + late;
+            x += from(x, 8);
+        }
+        if (lanes >= 16) {
+            x += from(x, 4);
+        }
+        x = lane_sum<4>(x);
+        return x + from(x, half);
+    }
 
-    __device__ RowTerms(const Matrix & matrix, int expert, int row)
-        : scale(matrix.scale ? matrix.scale[expert] : 1.0f),
-          bias(matrix.bias ? matrix.bias[expert * matrix.rows + row] : 0.0f) {}
+    __device__ __forceinline__ float of_quads(int lanes) const {
+        float x[4];
+#pragma unroll
+        for (int j = 0; j < 4; ++j) {
+            x[j] = lanes == 16 ? sums_[0][j] + from(sums_[0][j], 8) : sums_[0][j];
+        }
+        return butterfly(x);
+    }
+
+    // With a third of the shuffles: the lanes that hold one lane of stock's four warps each add up one thread.
+    __device__ __forceinline__ float of_four_warps() const {
+        const bool odd = threadIdx.x & 8, upper = threadIdx.x & 16;
+        float early[2], late[2]; // of this pair of warps
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+            const float other = from(odd ? sums_[0][i] : sums_[0][2 + i], 8);
+            early[i] = odd ? other : sums_[0][i];
+            late[i] = odd ? sums_[0][2 + i] : other;
+        }
+        const float first = from(upper ? early[0] : early[1] + late[1], 16), second = from(late[0], 16);
+        float x = lane_sum<8>(upper ? first + early[1] + late[1] : early[0] + late[0] + first + second);
+        x += from(x, 8);
+        return x + from(x, 16);
+    }
+
+    // For floats, each of up to eight warps has a butterfly, and one more joins them.
+    __device__ __forceinline__ float of_floats(bool half_sums) {
+#pragma unroll
+        for (int i = 0; half_sums && i < 8; ++i) {
+            const float2 pair = __half22float2(bit_cast<half2>(sums_[i / 4][i % 4]));
+            sums_[i / 4][i % 4] = pair.x + pair.y;
+        }
+        float x = butterfly(sums_[0]) + butterfly(sums_[1]);
+        x += from(x, 16);
+        return x + from(x, 8);
+    }
+
+    float sums_[2][4] = {};
 };
-
-// Neighbouring groups of lanes hold a gate row's sum and its up row's. The first of them gets the result.
-__device__ __forceinline__ float gated(float sum, const RowTerms & terms) {
-    const float gate = fmaf(sum, terms.scale, terms.bias);
-    return swiglu(gate, __shfl_down_sync(kAllLanes, gate, kRowLanes));
-}
 
 } // namespace flashrt::one_token

@@ -1,11 +1,11 @@
 // The weighted sum of each token's experts, in slot order, with the shared expert and the residual.
 #include "core/launch.cuh"
-#include "kernels/matmul/matmul.h"
-#include "kernels/rows/stock_math.cuh"
+#include "kernels/moe/groups.h"
+#include "kernels/rows/epilogue.cuh"
 
 namespace flashrt::batched {
 
-constexpr int kCombineThreads = 128;
+constexpr int kCombineThreads = CombineArgs::kThreads;
 
 static __global__ void __launch_bounds__(kCombineThreads) combine_quads(const __grid_constant__ CombineArgs args) {
     pdl_wait();
@@ -20,6 +20,9 @@ static __global__ void __launch_bounds__(kCombineThreads) combine_quads(const __
     const float4 residual = load(args.merge.residual, at);
     // Adding minus zero changes no bit of the first product.
     float4 sum = args.shared ? load(args.shared, at) : float4{-0.0f, -0.0f, -0.0f, -0.0f};
+    if (args.shared_logits) {
+        sum = sum * sigmoid(args.shared_logits[token]);
+    }
     const float4 * part = reinterpret_cast<const float4 *>(args.parts) + token * args.slots * quads + quad;
     const float * weight = args.weights + token * args.slots;
     constexpr int kTogether = 8; // loads in flight
@@ -45,9 +48,8 @@ static __global__ void __launch_bounds__(kCombineThreads) combine_quads(const __
     reinterpret_cast<float4 *>(args.merge.out)[at] = apply(args.merge, sum, residual);
 }
 
-void combine(const Queue & queue, const CombineArgs & args) {
-    launch(queue, combine_quads, dim3(args.tokens, ceil_div(args.width / 4, kCombineThreads)), kCombineThreads, 0,
-           args);
+void launch(const Queue & queue, const Grid & grid, const CombineArgs & args) {
+    launch_kernel(queue, grid, combine_quads, args);
 }
 
 } // namespace flashrt::batched

@@ -1,136 +1,82 @@
-// The end of a MoE layer. Each block takes one output row for each warp through every chosen expert and the shared one.
+// The end of a MoE layer. Each block takes a few output rows through every chosen expert and the shared one.
+//
+// The GLU kernel has waited for the logits before it lets this one start, so all weights are asked for while it runs.
 #include "core/launch.cuh"
-#include "kernels/matvec/input.cuh"
-#include "kernels/matvec/row_sum.cuh"
-#include "kernels/ptx/transfer.cuh"
+#include "kernels/matvec/blocks.cuh"
+#include "kernels/moe/rescale.cuh"
+#include "kernels/moe/route.cuh"
 
 namespace flashrt::one_token {
 
-struct DownHeader {
-    Transfer shared, routed;
-    int amax_bits[kMaxSlots + 1];
-};
-
-static_assert(sizeof(DownHeader) <= kHeaderBytes, "the header must fit its place");
-
-// Stock divides each routed row by a factor that follows its amax. The factor is 1 unless amax is large, so the
-// first pass quantizes the rows as they are, and this pass is rare.
-static __device__ __noinline__ void requantize_rescaled(const MoeDownArgs & args, int * amax_bits, Q8Block * input) {
-    const float * routed = args.hidden + args.shared.width;
-    const int quads = args.slots * args.routed.width / 4;
-    const auto slot = [&](int quad) { return min(4 * quad / args.routed.width, args.slots - 1); };
-    for_each_quad(routed, quads, [&](float4 value, int quad, bool) {
-        atomicMax(amax_bits + slot(quad), __float_as_int(fmaxf(largest_magnitude(value), 0.0f)));
-    });
-    __syncthreads();
-    for_each_quad(routed, quads, [&](float4 value, int quad, bool valid) {
-        const float factor = rescale_factor(args.rescale, __int_as_float(amax_bits[slot(quad)]));
-        quantize_quad(value * reciprocal(factor), quad, valid, input + args.shared.blocks());
-    });
-    __syncthreads();
+static __device__ __noinline__ void load_rescaled(const DownArgs & args, int * amax_bits, char * input) {
+    load_rescaled(args.hidden + args.shared.width, args.route.gating.slots, args.routed.width, args.rescale, amax_bits,
+                  input + args.routed_base, args.shared.width / 4, args.routed_form);
 }
 
-// A warp finishes kPasses times eight parts of its row: the slots, then the shared expert.
-template <int kPasses>
-static __global__ void __launch_bounds__(kThreads, 2) moe_down_tile(const __grid_constant__ MoeDownArgs args) {
-    constexpr int kParts = 32 / kRowLanes;
+template <typename Block>
+static __global__ void __launch_bounds__(kThreads, 2) down_and_sum(const __grid_constant__ DownArgs args) {
+    using Formats = typename Block::Formats;
     extern __shared__ __align__(16) char shared[];
-    DownHeader & header = *reinterpret_cast<DownHeader *>(shared);
-    Q8Block * const input = reinterpret_cast<Q8Block *>(shared + kHeaderBytes);
-    char * const weights = reinterpret_cast<char *>(input + args.blocks());
-    float2 * const totals = reinterpret_cast<float2 *>(weights + kWarps * args.blocks() * kBlockBytes);
-    const int warp = warp_index(), first_row = blockIdx.x * kWarps, rows = min(kWarps, args.routed.rows - first_row);
-    const int shared_blocks = kWarps * args.shared.blocks(), slot_blocks = kWarps * args.routed.blocks();
-
-    pdl_begin(args.constant);
-    if (warp == 0) {
-        if (threadIdx.x < 2) {
-            (threadIdx.x ? header.routed : header.shared).init(threadIdx.x ? args.slots : 1);
+    const int slots = args.route.gating.slots, routed = args.share.dense, lane = threadIdx.x % 32, warp = warp_index();
+    Block block(args.share, shared);
+    Header & header = block.header();
+    pdl_begin(args.route.logits);
+    block.request_dense();
+    if (warp == kWarps - 1) {
+        if (lane <= kMaxSlots) {
+            header.amax_bits[lane] = 0;
         }
-        if (threadIdx.x <= kMaxSlots) {
-            header.amax_bits[threadIdx.x] = 0;
-        }
-        __syncwarp();
-        if (args.shared.data && rows > 0) {
-            header.shared.copy(weights, args.shared.row(0, first_row), rows * args.shared.row_bytes());
-        }
-        header.shared.commit();
+        find_route<true>(args.route, header.route);
     }
-    const float shared_scale = args.shared.scale ? *args.shared.scale : 1.0f;
-    // Which input block each weight block meets. It waits in the place of that block's totals.
-    for (int block = threadIdx.x; block < kWarps * args.blocks(); block += kThreads) {
-        const uint32_t routed = block - shared_blocks;
-        totals[block].x =
-            __int_as_float(block < shared_blocks ? block % args.shared.blocks()
-                                                 : args.shared.blocks() + routed / slot_blocks * args.routed.blocks() +
-                                                       routed % args.routed.blocks());
-    }
-    __syncthreads();
+    block.request_routed();
+    const int first_row = Block::first_row(args.share.parts[0]), rows = Block::rows(args.share.parts[0]);
     pdl_wait();
 
-    const int expert = args.route->slots[min(warp, args.slots - 1)].expert;
-    Route::Slot parts[kPasses];
-#pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-        const int part = pass * kParts + threadIdx.x % 32 / kRowLanes;
-        parts[pass] = part < args.slots ? args.route->slots[part] : Route::Slot{0, 1.0f, shared_scale};
-    }
-    const float residual = warp < rows && args.merge.residual ? args.merge.residual[first_row + warp] : 0.0f;
+    const auto residual_of = [&](int row) {
+        return args.merge.residual && row < rows ? args.merge.residual[first_row + row] : 0.0f;
+    };
+    float residual = residual_of(warp);
     float amax = 0.0f;
-    for_each_quad(
-        args.hidden, args.blocks() * kBlockValues / 4,
-        [&](float4 value, int quad, bool valid) {
-            quantize_quad(value, quad, valid, input);
-            amax = fmaxf(amax, largest_magnitude(value));
-        },
-        [&] {
-            if (warp < args.slots) {
-                if (rows > 0) {
-                    header.routed.copy(weights + (shared_blocks + warp * slot_blocks) * kBlockBytes,
-                                       args.routed.row(expert, first_row), rows * args.routed.row_bytes());
-                }
-                header.routed.commit();
-            }
-        });
-    // Doubled, since the approximate logarithm need not be monotonic at the threshold.
-    const bool rescaled = __syncthreads_or(args.rescale.on && rescale_factor(args.rescale, 2.0f * amax) != 1.0f);
+    for_each_quad(args.hidden, (args.shared.width + slots * args.routed.width) / 4,
+                  [&](float4 value, int quad, bool valid) {
+                      const bool is_shared = 4 * quad < args.shared.width;
+                      const InputForm form = Formats::kOneInput ? Formats::kInput
+                                             : is_shared        ? args.shared_form
+                                                                : args.routed_form;
+                      Quad(value, quad, valid).store(block.input() + (is_shared ? 0 : args.routed_base), form);
+                      amax = fmaxf(amax, largest_magnitude(value));
+                  });
+    const bool rescaled = any_rescaled(args.rescale, amax);
     if (rescaled) {
-        requantize_rescaled(args, header.amax_bits, input);
+        load_rescaled(args, header.amax_bits, block.input());
     }
-    header.shared.wait();
-    header.routed.wait();
-#pragma unroll 1
-    for (int block = threadIdx.x; block < kWarps * args.blocks(); block += kThreads) {
-        totals[block] = block_totals(weights, block, input[__float_as_int(totals[block].x)]);
-    }
-    __syncthreads();
+    block.run();
 
-    float total = -0.0f; // adding it changes no bit of the first product
-#pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-        const int part = pass * kParts + threadIdx.x % 32 / kRowLanes;
-        const int blocks = part < args.slots ? args.routed.blocks() : part == args.slots ? args.shared.blocks() : 0;
-        const float sum =
-            row_sum(totals + (part < args.slots ? shared_blocks + part * slot_blocks : 0) + warp * blocks, blocks);
-        float value = fmaf(sum, parts[pass].down_scale, 0.0f);
-        if (rescaled && part < args.slots) {
-            value *= rescale_factor(args.rescale, __int_as_float(header.amax_bits[part]));
+    // A warp takes a row, with a lane for each slot and then one for the shared expert.
+    const bool is_slot = lane < slots;
+#pragma unroll 1
+    for (int row = warp; row < rows; row += kWarps) {
+        const float next_residual = residual_of(row + kWarps);
+        float value = block.template result<false>(is_slot ? routed : 0, is_slot ? lane : 0, row);
+        if (rescaled && is_slot) {
+            value *= rescale_factor(args.rescale, __int_as_float(header.amax_bits[lane]));
         }
-#pragma unroll
-        for (int i = 0; i < kParts; ++i) {
-            const float added = fmaf(__shfl_sync(kAllLanes, value, i * kRowLanes),
-                                     __shfl_sync(kAllLanes, parts[pass].weight, i * kRowLanes), total);
-            total = pass * kParts + i < args.parts() ? added : total;
+        float total = -0.0f; // adding it changes no bit of the first product
+#pragma unroll 2
+        for (int slot = 0; slot < slots; ++slot) {
+            total = fmaf(__shfl_sync(kAllLanes, value, slot), header.route.weights[slot], total);
         }
-    }
-    if (warp < rows && threadIdx.x % 32 == 0) {
-        args.merge.out[first_row + warp] = apply(args.merge, total, residual);
+        if (lane == slots) {
+            total = routed ? total + value * header.route.shared_weight : total;
+            args.merge.out[first_row + row] = apply(args.merge, total, residual);
+        }
+        residual = next_residual;
     }
 }
 
-void moe_down(const Queue & queue, const MoeDownArgs & args) {
-    launch(queue, args.parts() <= 32 / kRowLanes ? moe_down_tile<1> : moe_down_tile<2>,
-           on_every_sm(queue, ceil_div(args.routed.rows, kWarps)), kThreads, args.shared_bytes(), args);
+void launch(const Queue & queue, const Grid & grid, const DownArgs & args) {
+    with_block(args.share,
+               [&](auto block) { launch_kernel(queue, grid, down_and_sum<typename decltype(block)::Type>, args); });
 }
 
 } // namespace flashrt::one_token

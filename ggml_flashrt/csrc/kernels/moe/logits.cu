@@ -5,8 +5,8 @@
 #include <cuda_bf16.h>
 
 #include "core/launch.cuh"
-#include "kernels/matmul/matmul.h"
-#include "kernels/rows/stock_math.cuh"
+#include "kernels/moe/groups.h"
+#include "kernels/rows/norm.cuh"
 
 namespace flashrt::batched {
 
@@ -29,7 +29,7 @@ static __device__ __forceinline__ Halves split(float4 a, float4 b) {
 }
 
 template <bool kBf16>
-static __device__ __forceinline__ Halves load_weights(const void * matrix, size_t at) {
+static __device__ __forceinline__ Halves load_weights(const void * matrix, int at) {
     if constexpr (kBf16) {
         const uint4 bits = static_cast<const uint4 *>(matrix)[at / 8];
         return {{bits.x, bits.y, bits.z, bits.w}, {}};
@@ -46,12 +46,16 @@ static __global__ void __launch_bounds__(32 * kWarps) logits_tile(const __grid_c
     __shared__ float squares[kWarps][kTokens];
     const int warp = warp_index(), g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
     const int experts = args.groups.experts, first_expert = kExperts * blockIdx.x, first_token = kTokens * blockIdx.y;
-    const auto row = [&](int expert) { return size_t(min(first_expert + expert, experts - 1)) * args.width; };
+    const Weights & matrix = args.router.weights;
+    const int width = matrix.width;
+    const float * norm_weight = args.router.norm_weight ? args.router.norm_weight : args.norm.weight;
+    const auto row = [&](int expert) {
+        expert = min(first_expert + expert, args.rows() - 1);
+        return expert < experts ? matrix.row(0, expert) : args.router.shared_gate;
+    };
     pdl_begin(args.constant);
-    if (blockIdx.y == 0 && threadIdx.x == 0) {
-        constexpr int kValueBytes = kBf16 ? 2 : 4;
-        prefetch(static_cast<const char *>(args.matrix.data) + row(0) * kValueBytes,
-                 min(kExperts, experts - first_expert) * args.width * kValueBytes);
+    if (blockIdx.y == 0 && threadIdx.x == 0 && first_expert < experts) {
+        prefetch(row(0), min(kExperts, experts - first_expert) * matrix.row_bytes);
     }
     struct Step {
         Halves rows[2 * kExpertTiles];
@@ -62,10 +66,10 @@ static __global__ void __launch_bounds__(32 * kWarps) logits_tile(const __grid_c
         Step step;
 #pragma unroll
         for (int i = 0; i < 2 * kExpertTiles; ++i) {
-            step.rows[i] = load_weights<kBf16>(args.matrix.data, row(8 * i + g) + k);
+            step.rows[i] = load_weights<kBf16>(row(8 * i + g), k);
         }
-        step.weight[0] = *reinterpret_cast<const float4 *>(args.norm.weight + k);
-        step.weight[1] = *reinterpret_cast<const float4 *>(args.norm.weight + k + 4);
+        step.weight[0] = *reinterpret_cast<const float4 *>(norm_weight + k);
+        step.weight[1] = *reinterpret_cast<const float4 *>(norm_weight + k + 4);
         return step;
     };
     // The steps that precede the wait, as many as registers allow.
@@ -73,7 +77,7 @@ static __global__ void __launch_bounds__(32 * kWarps) logits_tile(const __grid_c
     Step early[kEarly];
 #pragma unroll
     for (int i = 0; i < kEarly; ++i) {
-        early[i] = load_step(min(32 * (warp + i * kWarps), args.width - 32));
+        early[i] = load_step(min(32 * (warp + i * kWarps), width - 32));
     }
     pdl_wait();
 
@@ -82,8 +86,8 @@ static __global__ void __launch_bounds__(32 * kWarps) logits_tile(const __grid_c
 #pragma unroll
         for (int n = 0; n < 2 * kTokenTiles; ++n) {
             const size_t token = min(first_token + n / 2 * 8 + g, args.tokens - 1);
-            x[n / 2][n % 2] = first < args.width
-                                  ? reinterpret_cast<const float4 *>(args.x + token * args.width + first)[2 * t + n % 2]
+            x[n / 2][n % 2] = first < width
+                                  ? reinterpret_cast<const float4 *>(args.x + token * width + first)[2 * t + n % 2]
                                   : float4{};
         }
     };
@@ -120,7 +124,7 @@ static __global__ void __launch_bounds__(32 * kWarps) logits_tile(const __grid_c
         multiply(early[i], x[i]);
     }
 #pragma unroll 2
-    for (int first = 32 * (warp + kEarly * kWarps); first < args.width; first += 32 * kWarps) {
+    for (int first = 32 * (warp + kEarly * kWarps); first < width; first += 32 * kWarps) {
         load_x(first, x[0]);
         multiply(load_step(first), x[0]);
     }
@@ -139,10 +143,17 @@ static __global__ void __launch_bounds__(32 * kWarps) logits_tile(const __grid_c
 
     for (int item = threadIdx.x; item < kTokens * kExperts; item += 32 * kWarps) {
         const int token = item / kExperts, expert = item % kExperts;
-        if (first_token + token < args.tokens && first_expert + expert < experts) {
-            const float factor = rms_factor(tree_sum<kWarps, kTokens>(&squares[0][token]), args.width, args.norm.eps);
-            args.logits[size_t(first_token + token) * experts + first_expert + expert] =
-                tree_sum<kWarps, kTokens *(kExperts + 4)>(&sums[0][token][expert]) * factor;
+        const int index = first_expert + expert;
+        if (first_token + token < args.tokens && index < args.rows()) {
+            const float factor =
+                norm_factor<kWarps, kTokens>(&squares[0][token], width, args.norm.eps) * args.router.gain;
+            const float logit = tree_sum<kWarps, kTokens *(kExperts + 4)>(&sums[0][token][expert]) * factor;
+            if (index < experts) {
+                args.logits[size_t(first_token + token) * experts + index] =
+                    matrix.bias ? logit + matrix.bias[index] : logit;
+            } else {
+                args.shared_logits[first_token + token] = logit;
+            }
         }
     }
     for (int i = threadIdx.x; blockIdx.x + blockIdx.y == 0 && i <= experts; i += blockDim.x) {
@@ -150,17 +161,16 @@ static __global__ void __launch_bounds__(32 * kWarps) logits_tile(const __grid_c
     }
 }
 
-template <int kWarps, int kExpertTiles, int kTokenTiles>
-static void launch_logits(const Queue & queue, const LogitsArgs & args) {
-    const dim3 grid(ceil_div(args.groups.experts, 16 * kExpertTiles), ceil_div(args.tokens, 8 * kTokenTiles));
-    launch(queue,
-           args.matrix.bf16 ? logits_tile<true, kWarps, kExpertTiles, kTokenTiles>
-                            : logits_tile<false, kWarps, kExpertTiles, kTokenTiles>,
-           grid, 32 * kWarps, 0, args);
+template <const LogitsTile & kTile>
+static auto kernel_for(bool bf16) {
+    return bf16 ? logits_tile<true, kTile.warps, kTile.expert_tiles, kTile.token_tiles>
+                : logits_tile<false, kTile.warps, kTile.expert_tiles, kTile.token_tiles>;
 }
 
-void router_logits(const Queue & queue, const LogitsArgs & args) {
-    (is_wide(args.tokens) ? launch_logits<8, 4, 2> : launch_logits<16, 1, 1>)(queue, args);
+void launch(const Queue & queue, const Grid & grid, const LogitsArgs & args) {
+    const bool bf16 = args.router.weights.format == GGML_TYPE_BF16;
+    launch_kernel(queue, grid, is_wide(args.tokens) ? kernel_for<kWideLogits>(bf16) : kernel_for<kNarrowLogits>(bf16),
+                  args);
 }
 
 } // namespace flashrt::batched

@@ -4,6 +4,7 @@
 #include <cfloat>
 
 #include "kernels/rows/stock_math.cuh"
+#include "plan/routing.h"
 
 namespace flashrt {
 
@@ -23,9 +24,34 @@ __device__ __forceinline__ float lowest_if_nan(float x) {
     return isnan(x) ? -FLT_MAX : x;
 }
 
+// From each slot's logit.
+__device__ __forceinline__ float softmax_of_slots(float logit, int slots) {
+    logit = int(threadIdx.x % 32) < slots ? logit : -INFINITY;
+    const float power = __expf(logit - lane_max(logit));
+    return power * reciprocal(lane_sum(power));
+}
+
+// Stock's unfused nodes: a bitonic sort of one logit in each lane, and a softmax over the first.
+__device__ __forceinline__ Choice sort_experts(const Gating & gating, const float * logits) {
+    const int lane = threadIdx.x % 32;
+    Choice mine{lane, lane < gating.experts ? __ldcg(logits + lane) : 0.0f};
+#pragma unroll 1
+    for (int run = 2; run <= gating.experts; run *= 2) {
+#pragma unroll 1
+        for (int apart = run / 2; apart; apart /= 2) {
+            const Choice other{__shfl_xor_sync(kAllLanes, mine.expert, apart),
+                               __shfl_xor_sync(kAllLanes, mine.weight, apart)};
+            const bool wants_larger = !(lane & apart) == !(lane & run);
+            mine = (wants_larger ? mine.weight < other.weight : mine.weight > other.weight) ? other : mine;
+        }
+    }
+    return {mine.expert, softmax_of_slots(mine.weight, gating.slots)};
+}
+
 // The whole warp calls `chosen(slot, expert)` as soon as it knows a slot's expert.
-// `kPlain` promises 32 * kPerLane experts and no bias.
-template <int kPerLane, bool kPlain, typename Chosen>
+// Without `kWeigh` the weights are left out. `kPlain` promises 32 * kPerLane experts and no bias.
+// The logits are read past L1, so that a kernel may do this ahead of its PDL wait.
+template <bool kWeigh, int kPerLane, bool kPlain, typename Chosen>
 __device__ __forceinline__ Choice choose_experts(const Gating & gating, const float * logits, Chosen chosen) {
     const int lane = threadIdx.x % 32;
     float probabilities[kPerLane];
@@ -33,15 +59,15 @@ __device__ __forceinline__ Choice choose_experts(const Gating & gating, const fl
 
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
-        probabilities[i] = kPlain || lane + 32 * i < gating.experts ? logits[lane + 32 * i] : -INFINITY;
+        probabilities[i] = kPlain || lane + 32 * i < gating.experts ? __ldcg(logits + lane + 32 * i) : -INFINITY;
     }
     float factor = 1.0f;
-    if (gating.sigmoid) {
+    if (gating.score == Gating::sigmoid) {
 #pragma unroll
         for (float & p : probabilities) {
             p = sigmoid(p);
         }
-    } else {
+    } else if (gating.score == Gating::softmax) {
         float top = -INFINITY;
 #pragma unroll
         for (float p : probabilities) {
@@ -85,6 +111,10 @@ __device__ __forceinline__ Choice choose_experts(const Gating & gating, const fl
         choice.expert = lane == slot ? expert : choice.expert;
     }
 
+    if constexpr (!kWeigh) {
+        return choice;
+    }
+
     float sum = 0.0f; // stock adds each weight in the lane that held it
 #pragma unroll 2
     for (int slot = 0; slot < gating.slots; ++slot) {
@@ -101,20 +131,23 @@ __device__ __forceinline__ Choice choose_experts(const Gating & gating, const fl
     if (gating.normalize) {
         choice.weight *= reciprocal(fmaxf(lane_sum(sum), gating.least_sum));
     }
+    if (gating.score == Gating::softmax_of_chosen) {
+        choice.weight = softmax_of_slots(choice.weight, gating.slots);
+    }
     choice.weight *= gating.factor;
     return choice;
 }
 
-template <typename Chosen>
+template <bool kWeigh, typename Chosen>
 __device__ __forceinline__ Choice choose_experts(const Gating & gating, const float * logits, Chosen chosen) {
     if (gating.experts == 256 && !gating.bias) {
-        return choose_experts<8, true>(gating, logits, chosen);
+        return choose_experts<kWeigh, 8, true>(gating, logits, chosen);
     }
     if (gating.experts == 128 && !gating.bias) {
-        return choose_experts<4, true>(gating, logits, chosen);
+        return choose_experts<kWeigh, 4, true>(gating, logits, chosen);
     }
-    return gating.experts <= 64 ? choose_experts<2, false>(gating, logits, chosen)
-                                : choose_experts<kMaxExperts / 32, false>(gating, logits, chosen);
+    return gating.experts <= 64 ? choose_experts<kWeigh, 2, false>(gating, logits, chosen)
+                                : choose_experts<kWeigh, kMaxExperts / 32, false>(gating, logits, chosen);
 }
 
 } // namespace flashrt

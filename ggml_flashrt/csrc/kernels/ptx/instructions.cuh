@@ -78,6 +78,10 @@ __device__ __forceinline__ void copy_pair_async(void * shared, const void * glob
     asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(shared_address(shared)), "l"(global) : "memory");
 }
 
+__device__ __forceinline__ void copy_word_async(void * shared, const void * global) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(shared)), "l"(global) : "memory");
+}
+
 // 16 bytes, or zeros if nothing is `wanted`.
 __device__ __forceinline__ void copy_or_zero_async(void * shared, const void * global, bool wanted, Eviction eviction) {
     asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(shared_address(shared)),
@@ -171,6 +175,23 @@ __device__ __forceinline__ To bit_cast(const From & from) {
     To to;
     memcpy(&to, &from, sizeof(to));
     return to;
+}
+
+// Under fast math, fmaf takes subnormal operands for zero.
+__device__ __forceinline__ float fma_with_subnormals(float a, float b, float c) {
+    asm("fma.rn.f32 %0, %1, %2, %0;" : "+f"(c) : "f"(a), "f"(b));
+    return c;
+}
+
+// Unlike fminf and fmaxf, these keep a NaN.
+__device__ __forceinline__ float at_most(float x, float limit) {
+    asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));
+    return x;
+}
+
+__device__ __forceinline__ float at_least(float x, float limit) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));
+    return x;
 }
 
 // Stock's fast-math division is a product with this reciprocal.

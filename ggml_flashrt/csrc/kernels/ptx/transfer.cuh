@@ -100,11 +100,7 @@ public:
             bytes = (bytes + 15) & ~15u;
             asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
                          : "memory");
-            asm volatile("cp.async.bulk." FRT_OWN_SHARED
-                         ".global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], "
-                         "%2, [%3], %4;" ::"r"(shared_address(shared)),
-                         "l"(global), "r"(bytes), "r"(shared_address(this)), "l"(uint64_t(Eviction::first))
-                         : "memory");
+            start(shared, global, bytes);
         }
 #else
         copy_async(shared, global, bytes, threadIdx.x % 32, 32);
@@ -120,6 +116,32 @@ public:
         arrive_after_copies();
 #endif
     }
+
+    // Both in one step. There may be no bytes.
+    __device__ void copy_and_commit(void * shared, const void * global, uint32_t bytes) {
+#if __CUDA_ARCH__ >= 900
+        if (elected()) {
+            bytes = (bytes + 15) & ~15u;
+            arrive_expecting(bytes);
+            if (bytes) {
+                start(shared, global, bytes);
+            }
+        }
+#else
+        copy(shared, global, bytes);
+        commit();
+#endif
+    }
+
+private:
+#if __CUDA_ARCH__ >= 900
+    __device__ void start(void * shared, const void * global, uint32_t bytes) {
+        asm volatile("cp.async.bulk." FRT_OWN_SHARED ".global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], "
+                     "%2, [%3], %4;" ::"r"(shared_address(shared)),
+                     "l"(global), "r"(bytes), "r"(shared_address(this)), "l"(uint64_t(Eviction::first))
+                     : "memory");
+    }
+#endif
 };
 
 } // namespace flashrt

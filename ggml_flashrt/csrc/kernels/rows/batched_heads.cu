@@ -1,17 +1,16 @@
 // Q/K norm, RoPE and the KV store for many tokens. A warp takes a few heads of one token, and finds its angles once.
-#include <cuda_fp16.h>
-
 #include "core/launch.cuh"
+#include "kernels/attention/cache.h"
 #include "kernels/rows/heads.h"
-#include "kernels/rows/stock_math.cuh"
+#include "kernels/rows/norm.cuh"
 
-namespace flashrt::batched {
+namespace flashrt {
 
-constexpr int kHeadWarps = 4;
+constexpr int kHeadWarps = HeadsArgs::kWarps;
 
 // A lane holds kPairs pairs of each of kHeads heads. A pair is two values that RoPE turns, or else two neighbours.
 template <int kPairs, int kHeads>
-static __global__ void __launch_bounds__(32 * kHeadWarps) turn_heads(const __grid_constant__ HeadsArgs args) {
+static __global__ void __launch_bounds__(32 * kHeadWarps) turn_heads(const __grid_constant__ BatchedHeadsArgs args) {
     const HeadsArgs::Share share = args.share(blockIdx.x * kHeadWarps + warp_index(), kHeads);
     const int which = share.which, heads = share.count;
     const HeadOps & ops = args.ops[which];
@@ -44,11 +43,8 @@ static __global__ void __launch_bounds__(32 * kHeadWarps) turn_heads(const __gri
         }
     }
     const int position = ops.rope.positions ? ops.rope.positions[token] : 0;
-    half * const cache =
-        ops.cache_rows
-            ? reinterpret_cast<half *>(static_cast<char *>(ops.out) + ops.cache_rows[token] * ops.cache_row_bytes) +
-                  column
-            : nullptr;
+    char * const row = static_cast<char *>(ops.out) + (ops.cache_rows ? ops.cache_rows[token] * ops.cache_row_bytes
+                                                                      : (start - column) * sizeof(float));
 #pragma unroll
     for (int j = 0; j < kPairs; ++j) {
         const int pair = threadIdx.x % 32 + 32 * j;
@@ -56,18 +52,15 @@ static __global__ void __launch_bounds__(32 * kHeadWarps) turn_heads(const __gri
     }
 #pragma unroll
     for (int h = 0; h < kHeads; ++h) {
-        float squares = 0.0f;
+        float squares[1] = {};
 #pragma unroll
         for (const float2 & x : values[h]) {
-            squares = fmaf(x.x, x.x, fmaf(x.y, x.y, squares));
+            squares[0] = fmaf(x.x, x.x, fmaf(x.y, x.y, squares[0]));
         }
-        squares = lane_sum(squares);
-        const float factor = ops.norm.weight ? rms_factor(squares, size, ops.norm.eps) : 1.0f;
+        const float found = warp_norm_factor(squares, size, ops.norm.eps), factor = ops.norm.weight ? found : 1.0f;
         const auto store = [&](int place, float x) {
-            if (h < heads && place < size && cache) {
-                cache[h * size + place] = __float2half(x);
-            } else if (h < heads && place < size) {
-                static_cast<float *>(ops.out)[start + h * size + place] = x;
+            if (h < heads && place < size) {
+                store_head_value(ops.cache_rows, ops.cache_type, row, column + h * size + place, x);
             }
         };
 #pragma unroll
@@ -79,18 +72,9 @@ static __global__ void __launch_bounds__(32 * kHeadWarps) turn_heads(const __gri
     }
 }
 
-template <int kPairs, int kHeads>
-static void launch_heads(const Queue & queue, const HeadsArgs & args) {
-    launch(queue, turn_heads<kPairs, kHeads>, dim3(ceil_div(args.shares(kHeads), kHeadWarps), args.tokens),
-           32 * kHeadWarps, 0, args);
+void launch(const Queue & queue, const Grid & grid, const BatchedHeadsArgs & args) {
+    const auto narrow = args.warp_heads() == 1 ? turn_heads<2, 1> : turn_heads<2, HeadsArgs::kMostHeads>;
+    launch_kernel(queue, grid, args.has_wide_heads() ? turn_heads<kMaxHeadSize / 64, 1> : narrow, args);
 }
 
-void finish_heads(const Queue & queue, const HeadsArgs & args) {
-    if (args.widest() > 128) {
-        launch_heads<kMaxHeadSize / 64, 1>(queue, args);
-    } else {
-        (args.tokens > 128 ? launch_heads<2, 4> : launch_heads<2, 1>)(queue, args);
-    }
-}
-
-} // namespace flashrt::batched
+} // namespace flashrt

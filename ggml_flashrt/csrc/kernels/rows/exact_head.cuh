@@ -3,9 +3,8 @@
 // It comes in steps, so that a kernel can take all but the last ahead of its PDL wait.
 #pragma once
 
-#include <cuda_fp16.h>
-
-#include "kernels/rows/stock_math.cuh"
+#include "kernels/attention/cache.h"
+#include "kernels/rows/norm.cuh"
 
 namespace flashrt {
 
@@ -61,9 +60,9 @@ public:
         }
 #pragma unroll
         for (int j = 0; j < kPerLane; ++j) {
-            squares[j] = lane_sum(fused_ ? x[j] * x[j] : 4 * j < kPerLane ? sum_of_squares(quads[j]) : 0.0f);
+            squares[j] = fused_ ? x[j] * x[j] : 4 * j < kPerLane ? sum_of_squares(quads[j]) : 0.0f;
         }
-        const float factor = normed_ ? rms_factor(tree_sum<kPerLane>(squares), size_, eps_) : 1.0f;
+        const float found = warp_norm_factor(squares, size_, eps_), factor = normed_ ? found : 1.0f;
 #pragma unroll
         for (int j = 0; j < kPerLane; ++j) {
             const float own = normed_ ? x[j] * factor * weights_[j].x : x[j],
@@ -78,10 +77,8 @@ public:
     __device__ __forceinline__ void store(int column, const Values & x) const {
 #pragma unroll
         for (int j = 0; j < kPerLane; ++j) {
-            if (place(j) < size_ && cached_) {
-                reinterpret_cast<half *>(out_)[column + place(j)] = __float2half(x[j]);
-            } else if (place(j) < size_) {
-                reinterpret_cast<float *>(out_)[column + place(j)] = x[j];
+            if (place(j) < size_) {
+                store_head_value(cached_, ops_.cache_type, out_, column + place(j), x[j]);
             }
         }
     }

@@ -3,12 +3,12 @@
 #include "kernels/rows/exact_head.cuh"
 #include "kernels/rows/heads.h"
 
-namespace flashrt::exact {
+namespace flashrt {
 
-constexpr int kHeadWarps = 4;
+constexpr int kHeadWarps = HeadsArgs::kWarps;
 
 template <int kPerLane, int kHeads>
-static __global__ void __launch_bounds__(32 * kHeadWarps) finish_head(const __grid_constant__ HeadsArgs args) {
+static __global__ void __launch_bounds__(32 * kHeadWarps) finish_head(const __grid_constant__ ExactHeadsArgs args) {
     const auto [which, first, count] = args.share(blockIdx.x * kHeadWarps + warp_index(), kHeads);
     const int size = args.ops[which].head_size, token = blockIdx.y;
     pdl_begin(args.constant);
@@ -34,18 +34,9 @@ static __global__ void __launch_bounds__(32 * kHeadWarps) finish_head(const __gr
     }
 }
 
-template <int kPerLane, int kHeads>
-static void launch_heads(const Queue & queue, const HeadsArgs & args) {
-    launch(queue, finish_head<kPerLane, kHeads>, dim3(ceil_div(args.shares(kHeads), kHeadWarps), args.tokens),
-           32 * kHeadWarps, 0, args);
+void launch(const Queue & queue, const Grid & grid, const ExactHeadsArgs & args) {
+    const auto narrow = args.warp_heads() == 1 ? finish_head<4, 1> : finish_head<4, HeadsArgs::kMostHeads>;
+    launch_kernel(queue, grid, args.has_wide_heads() ? finish_head<kMaxHeadSize / 32, 1> : narrow, args);
 }
 
-void finish_heads(const Queue & queue, const HeadsArgs & args) {
-    if (args.widest() > 128) {
-        launch_heads<kMaxHeadSize / 32, 1>(queue, args);
-    } else {
-        (args.tokens > 128 ? launch_heads<4, 4> : launch_heads<4, 1>)(queue, args);
-    }
-}
-
-} // namespace flashrt::exact
+} // namespace flashrt

@@ -1,32 +1,25 @@
-// What follows the Q, K and V projections.
+// Q/K norm, RoPE and the KV store. A warp takes a few heads of one token.
 #pragma once
 
 #include <algorithm>
 
 #include "core/device.h"
-#include "plan/operands.h"
+#include "plan/heads.h"
 
 namespace flashrt {
 
-constexpr int kMaxHeadSize = 256;
+struct HeadsArgs : HeadsPlan {
+    static constexpr int kWarps = 4, kMostHeads = 4;
 
-struct HeadsArgs {
-    const float * in[3] = {}; // [tokens][heads][head_size]
-    int heads[3] = {};
-    HeadOps ops[3];
-    int tokens = 1;
-    bool constant = false; // no earlier kernel writes the norm weights
-
-    constexpr int widest() const { return std::max({ops[0].head_size, ops[1].head_size, ops[2].head_size}); }
+    constexpr bool has_wide_heads() const {
+        return std::max({ops[0].head_size, ops[1].head_size, ops[2].head_size}) > 128;
+    }
+    constexpr int warp_heads() const { return tokens > 128 && !has_wide_heads() ? kMostHeads : 1; }
 
     // Each projection's heads are cut into shares of `size`. One past the last has no heads.
     struct Share {
         int which, first, count;
     };
-
-    constexpr int shares(int size) const {
-        return ceil_div(heads[0], size) + ceil_div(heads[1], size) + ceil_div(heads[2], size);
-    }
 
     constexpr Share share(int index, int size) const {
         int which = 0;
@@ -36,13 +29,13 @@ struct HeadsArgs {
         return {which, index * size, std::min(size, heads[which] - index * size)};
     }
 };
+Grid configure(HeadsArgs & args, const Device & device);
 
-namespace exact {
-void finish_heads(const Queue & queue, const HeadsArgs & args);
-}
+// With stock's bits.
+struct ExactHeadsArgs : HeadsArgs {};
+void launch(const Queue & queue, const Grid & grid, const ExactHeadsArgs & args);
 
-namespace batched {
-void finish_heads(const Queue & queue, const HeadsArgs & args);
-}
+struct BatchedHeadsArgs : HeadsArgs {};
+void launch(const Queue & queue, const Grid & grid, const BatchedHeadsArgs & args);
 
 } // namespace flashrt

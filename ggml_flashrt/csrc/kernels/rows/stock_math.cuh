@@ -3,7 +3,7 @@
 #pragma once
 
 #include "kernels/ptx/instructions.cuh"
-#include "plan/operands.h"
+#include "plan/heads.h"
 
 namespace flashrt {
 
@@ -42,10 +42,6 @@ __device__ __forceinline__ float tree_sum(const float * values) {
     }
 }
 
-__device__ __forceinline__ float sum_of_squares(float4 v) {
-    return fmaf(v.w, v.w, fmaf(v.z, v.z, fmaf(v.x, v.x, v.y * v.y)));
-}
-
 __device__ __forceinline__ float largest_magnitude(float4 v) {
     return fmaxf(fmaxf(fabsf(v.x), fabsf(v.y)), fmaxf(fabsf(v.z), fabsf(v.w)));
 }
@@ -62,16 +58,8 @@ __device__ __forceinline__ float4 operator+(float4 a, float4 b) {
     return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
 }
 
-__device__ __forceinline__ float rms_factor(float squares, int count, float eps) {
-    return rsqrtf(fmaf(squares, reciprocal(float(count)), eps));
-}
-
 __device__ __forceinline__ float sigmoid(float x) {
     return reciprocal(1.0f + __expf(-x));
-}
-
-__device__ __forceinline__ float swiglu(float gate, float up) {
-    return up * (gate * sigmoid(gate));
 }
 
 __device__ __forceinline__ float apply(const Affine & affine, float x) {
@@ -80,17 +68,6 @@ __device__ __forceinline__ float apply(const Affine & affine, float x) {
 
 __device__ __forceinline__ float4 apply(const Affine & affine, float4 x) {
     return {apply(affine, x.x), apply(affine, x.y), apply(affine, x.z), apply(affine, x.w)};
-}
-
-// `residual` is the caller's early load from `merge.residual`.
-__device__ __forceinline__ float apply(const Merge & merge, float x, float residual) {
-    x = merge.scaled ? apply(merge.affine, x) : x;
-    return merge.residual ? x + residual : x;
-}
-
-__device__ __forceinline__ float4 apply(const Merge & merge, float4 x, float4 residual) {
-    return {apply(merge, x.x, residual.x), apply(merge, x.y, residual.y), apply(merge, x.z, residual.z),
-            apply(merge, x.w, residual.w)};
 }
 
 __device__ __forceinline__ float rescale_factor(const Rescale & rescale, float amax) {

@@ -1,47 +1,44 @@
-// NVFP4 matmul for many tokens on Hopper, with BF16 activations.
+// Matmul for many tokens on Hopper, with BF16 activations.
 //
 // The consumers decode weights into registers, as the first operand of the warpgroup MMA, while their MMAs on the
 // weights before are in flight.
+#pragma once
+
 #include "kernels/matmul/wide_frame.cuh"
 
-namespace flashrt::batched {
-namespace {
+namespace flashrt::sm90 {
 
-using namespace sm90;
-
-// What a lane reads of one block of its four rows. Lane 4g + t takes words t and t + 4, in groups t / 2 and t / 2 + 2.
+// What a lane reads of one block of its four rows. Lane 4g + t takes words t and t + 4.
+template <typename F>
 class RawBlock {
 public:
-    __device__ __forceinline__ RawBlock(const Feed<false> & feed, int block) {
-        const int t = threadIdx.x % 4;
+    __device__ __forceinline__ RawBlock(const Feed<F, false> & feed, int block) {
 #pragma unroll
         for (int r = 0; r < 4; ++r) {
-            const uint32_t * words = feed.block_words(r, block);
-            scales_[r] = words[0];
-            words_[0][r] = words[1 + t];
-            words_[1][r] = words[5 + t];
+            words_[r] = F::load(feed.row(r), block % F::kSlotBlocks, threadIdx.x % 4);
         }
     }
 
     __device__ __forceinline__ void decode(int half, uint4 (&rows)[4]) const {
 #pragma unroll
         for (int r = 0; r < 4; ++r) {
-            const Bf16Scales pair(permute(scales_[r & 2], scales_[r | 1], threadIdx.x & 2 ? 0x7531 : 0x6420));
-            rows[r] = decode_word(words_[half][r], pair[r % 2 * 2 + half]);
+            rows[r] = words_[r].decode(half);
             pin(rows[r]);
         }
     }
 
 private:
-    uint32_t scales_[4], words_[2][4];
+    decltype(F::load(nullptr, 0, 0)) words_[4];
 };
 
+template <typename F>
 struct Bf16Math {
+    using Format = F;
     static constexpr bool kScaled = false;
-    static constexpr float kGain = kDecodedGain;
+    static constexpr float kGain = F::kGain;
 
     template <int kColumns>
-    static __device__ __forceinline__ void multiply(Sums<kColumns> & sums, Feed<false> & feed) {
+    static __device__ __forceinline__ void multiply(Sums<kColumns> & sums, Feed<F, false> & feed) {
         constexpr int kTogether = slot_blocks(kColumns);
         auto & [upper, lower] = sums.pairs;
         pin(upper);
@@ -49,7 +46,7 @@ struct Bf16Math {
 #pragma unroll 1
         for (int left = feed.blocks; left > 0; left -= kChunkBlocks) {
             feed.weights.await_full();
-            RawBlock raw(feed, 0);
+            RawBlock<F> raw(feed, 0);
             uint64_t input;
 #pragma unroll
             for (int step = 0; step < 2 * kChunkBlocks; ++step) {
@@ -61,7 +58,11 @@ struct Bf16Math {
                 uint4 rows[4];
                 raw.decode(step % 2, rows);
                 if (step % 2 && block + 1 < kChunkBlocks) {
-                    raw = RawBlock(feed, block + 1);
+                    if ((block + 1) % F::kSlotBlocks == 0 && block + 1 < left) {
+                        feed.next_weights();
+                        feed.weights.await_full();
+                    }
+                    raw = RawBlock<F>(feed, block + 1);
                 }
                 if (next_slot) {
                     input = describe(feed.inputs.slot());
@@ -83,8 +84,7 @@ struct Bf16Math {
                     feed.inputs.advance();
                 }
             }
-            feed.weights.advance();
-            feed.weights.release_previous();
+            feed.next_weights();
             // ptxas would keep the operands of an MMA that outlasts a turn in registers throughout the kernel.
             await_mmas<0>();
             feed.inputs.release_previous();
@@ -94,10 +94,15 @@ struct Bf16Math {
     }
 };
 
-} // namespace
+} // namespace flashrt::sm90
 
-void wide_matmul(const Queue & queue, const MatmulArgs & args) {
-    launch_nvfp4_tiles<Bf16Math>(queue, args);
+namespace flashrt::batched {
+
+template <typename F>
+void launch_wide(const Queue & queue, const Grid & grid, const WideArgs & args) {
+    if constexpr (F::kDecodes) {
+        sm90::launch_weight_tiles<sm90::Bf16Math<F>>(queue, grid, args);
+    }
 }
 
 } // namespace flashrt::batched

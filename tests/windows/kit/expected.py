@@ -1,12 +1,6 @@
-"""The windows that a model's tensor names suggest, as a second opinion on the matchers.
+"""The windows that the tensor names of an NVFP4 preset suggest, as a second opinion on the matchers."""
 
-It holds only for models like the `PRESETS`. A verdict on a user's model rests on `promise.py`.
-"""
-
-from collections.abc import Collection
 from itertools import takewhile
-
-from ggml_flashrt.models.inspect import Model
 
 # A window with any stage that runs only as part of it, and the matrices that must be NVFP4 in one block for them.
 NEEDS = (
@@ -18,14 +12,8 @@ NEEDS = (
 )
 
 
-def expected_prefill_windows(model: Model, switched_off: Collection[str] = ()) -> list[str]:
-    """Whether x_moeffn is due follows from stock's tiling, so it is not expected."""
-    normed = any(tensor.name.endswith("attn_q_norm.weight") and tensor.shape[0] <= 256 for tensor in model.tensors)
-    return ["x_qkrope"] if normed and "x_qkrope" not in switched_off else []
-
-
-def expected_windows(model: Model, switched_off: Collection[str] = ()) -> list[str]:
-    blocks: dict[str, set[str]] = {}
+def expected_windows(model, switched_off=()):
+    blocks = {}
     for tensor in model.tensors:
         if tensor.type == "NVFP4":
             block, _, matrix = tensor.name.removesuffix(".weight").rpartition(".")

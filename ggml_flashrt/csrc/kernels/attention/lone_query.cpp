@@ -1,0 +1,37 @@
+#include "kernels/attention/lone_query.h"
+
+namespace flashrt::attention {
+
+static_assert(16 * LoneJoinArgs::kSlicePieces * LoneQueryArgs::kMostSplits <= kSharedBytes, "the join must fit too");
+
+Grid configure(LoneQueryArgs & args, const Device & device) {
+    const int splits = args.splitting.count;
+    if (const char * reason = cache_refusal(args, device)) {
+        return refuse(reason);
+    }
+    if (!args.splitting.form || splits > LoneQueryArgs::kMostSplits) {
+        return refuse("stock splits this attention in a way that no kernel of ours does");
+    }
+    const bool vector = args.splitting.form == Splitting::vector;
+    args.ratio = args.heads / args.kv_heads;
+    args.clustered = splits <= device.tuning.cluster_blocks;
+    args.streams = args.cells >= device.tuning.long_cells;
+    // The vector form has as few heads in a block as give each block an SM.
+    args.group_heads = vector ? 1 : Splitting::kMmaHeads;
+    while (args.group_heads < LoneQueryArgs::kMostVectorHeads && args.group_heads < args.ratio &&
+           splits * args.kv_heads * ceil_div(args.ratio, args.group_heads) > device.sm_count) {
+        args.group_heads *= 2;
+    }
+    return {{splits, ceil_div(args.ratio, args.group_heads), args.kv_heads},
+            32 * (vector ? LoneQueryArgs::kVectorWarps : LoneQueryArgs::kMmaWarps),
+            0,
+            args.clustered};
+}
+
+Grid configure(LoneJoinArgs & args, const Device &) {
+    return {{args.head_size / 32, args.heads},
+            LoneJoinArgs::kThreads,
+            size_t(16) * LoneJoinArgs::kSlicePieces * args.splitting.count};
+}
+
+} // namespace flashrt::attention

@@ -1,0 +1,31 @@
+// Q4_K: 256 values in 144 bytes. After the scales, each block has 32 bytes that hold values j and j + 32.
+#pragma once
+
+#include "kernels/formats/interface.h"
+#ifdef __CUDACC__
+#include "kernels/formats/k_quants.cuh"
+#endif
+
+namespace flashrt::formats {
+
+struct q4_k : Defaults {
+    static constexpr Format kType = GGML_TYPE_Q4_K;
+    static constexpr int kChunkBytes = 144, kAlignment = 16;
+    static constexpr float kGain = kAffineGain;
+
+#ifdef __CUDACC__
+    static __device__ __forceinline__ uint32_t codes(const char * chunk, int block, int half, int i) {
+        return word_of_eight(chunk + 16 + 32 * block, i) >> 4 * half & kLowNibbles;
+    }
+
+    static __device__ __forceinline__ void dot(const Slice & slice, int unit, float (&sums)[4]) {
+        KQuant<q4_k>::dot(slice, unit, sums);
+    }
+
+    static __device__ __forceinline__ AffineWords load(const char * chunk, int block, int t) {
+        return KQuant<q4_k>::load(chunk, block, t);
+    }
+#endif
+};
+
+} // namespace flashrt::formats

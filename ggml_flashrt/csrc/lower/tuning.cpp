@@ -1,0 +1,48 @@
+#include "lower/tuning.h"
+
+namespace flashrt {
+namespace {
+
+constexpr Tuning h100() {
+    Tuning tuning{};
+    tuning.cluster_blocks = 8; // larger ones were slower than one more kernel
+    tuning.held_bytes = 150 << 10;
+    tuning.short_ring = {111 << 10, 3200}; // under half an SM, so that the next kernel finds room beside this one
+    tuning.long_ring = {160 << 10, 4800};
+    tuning.long_block_bytes = 400 << 10;
+    tuning.long_cells = 4096;
+    tuning.read_ahead_bytes = 3 << 20; // more does not stay in L2
+    tuning.wide_tile_cost = 100;       // decoding hardly overlaps the MMAs
+    tuning.most_bf16_tokens = 16;      // stock turns to cuBLAS there, which won at 50 tokens and in prefill
+    tuning.narrow_bytes = 76 << 10;
+    return tuning;
+}
+
+// No other GPU has been measured.
+constexpr Tuning without_clusters(Tuning tuning) {
+    tuning.cluster_blocks = 0;
+    return tuning;
+}
+
+struct Row {
+    int compute_capability, least_sms;
+    Tuning tuning;
+};
+
+// A slice of an H100 may have no room for a cluster.
+constexpr Row kRows[] = {{90, 100, h100()}};
+
+} // namespace
+
+Device describe_device(int compute_capability, int sm_count, size_t shared_bytes, bool wgmma) {
+    Device device{compute_capability, sm_count, shared_bytes, wgmma && compute_capability == 90,
+                  without_clusters(h100())};
+    for (const Row & row : kRows) {
+        if (compute_capability == row.compute_capability && sm_count >= row.least_sms) {
+            device.tuning = row.tuning;
+        }
+    }
+    return device;
+}
+
+} // namespace flashrt
