@@ -46,7 +46,7 @@ class LazyGroup(click.Group):
 @click.group(cls=LazyGroup)
 @click.version_option(__version__)
 def cli() -> None:
-    """Run NVFP4 models faster in llama.cpp, and prove that their output is still right."""
+    """Run quantized models faster in llama.cpp, and prove that their output is still right."""
 
 
 def main() -> None:

@@ -33,7 +33,7 @@ def kernel_bench(options: CheckOptions, words: tuple[str, ...]) -> None:
 
 
 @click.command(context_settings={"show_default": True})
-@click.option("-m", "--model", "path", type=PATH, required=True, help="A GGUF with NVFP4 tensors.")
+@click.option("-m", "--model", "path", type=PATH, required=True, help="A GGUF.")
 @click.option(
     "--sequences",
     type=click.IntRange(1, 256),
@@ -60,9 +60,8 @@ def census(
     depth: int,
     cupti: str | None,
 ) -> None:
-    """List the kernels of a step in stock and in FlashRT, and check that stock's NVFP4 kernels are gone."""
+    """List the kernels of a step in stock and in FlashRT, and check that those that windows replace are gone."""
     model = check_model(path)
-    model.require_nvfp4()
     if not sequences and not ubatches:
         sequences, ubatches = (1, 32), (512,)
     works = [Work(f"decode of {count}", count, 1, depth) for count in sequences]

@@ -17,7 +17,7 @@ LEAST_TOKENS = 4  # the overlay checks no smaller batch
 
 
 @click.command(context_settings={"show_default": True})
-@click.option("-m", "--model", "path", type=PATH, required=True, help="A GGUF with NVFP4 tensors.")
+@click.option("-m", "--model", "path", type=PATH, required=True, help="A GGUF.")
 @click.option("-f", "--file", type=PATH, help="UTF-8 text instead of the built-in one, repeated or cut to size.")
 @click.option(
     "--ub",
@@ -54,7 +54,6 @@ def host_reference(
             f"a context of {context} cannot hold a batch of {max(ubatches)}; use -c {max(ubatches)} or more."
         )
     model = check_sound_model(path)
-    model.require_nvfp4()
     text = read_text_file(file) if file else mixed_text()
     rig = options.open_rig()
     results = check_reference(rig, model, text, ubatches, context, () if no_attention else sequences)

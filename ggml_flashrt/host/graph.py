@@ -59,7 +59,7 @@ class Match:
             return list(filter(None, [self.plan["normed"], *(ops["out"] for ops in self.plan["heads"]["ops"])]))
         if "ops" in self.plan:
             return [self.plan["ops"][0]["out"]]
-        return [self.plan.get("merge", self.plan)["out"]]
+        return list(filter(None, [self.plan.get("normed"), self.plan.get("merge", self.plan)["out"]]))
 
 
 @dataclass(frozen=True)

@@ -47,10 +47,6 @@ class Model:
             fix = "give a reference in BF16, F16 or F32"
             raise UserError(f"{self.files[0]} is quantized, with {min(types)} tensors; {fix}.")
 
-    def require_nvfp4(self) -> None:
-        if all(tensor.type != "NVFP4" for tensor in self.tensors):
-            raise UserError(f"{self.files[0]} has no NVFP4 tensor to check; convert it with `ggml-flashrt quantize`.")
-
 
 def check_model(path: Path) -> Model:
     """Read the headers of a GGUF file and of its other shards. Raise UserError unless the model is all there."""

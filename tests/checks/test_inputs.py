@@ -2,12 +2,10 @@
 
 import pytest
 
-from ggml_flashrt.checks.identity.expected import expected_windows
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.host.builds import Builds
 from ggml_flashrt.host.rig import Rig
 from ggml_flashrt.host.stats import fire_counts
-from ggml_flashrt.models.inspect import check_model
 from ggml_flashrt.text import read_text_file
 
 TEXT = "Größe\nzwei\n"
@@ -38,23 +36,6 @@ def test_other_files_are_refused(tmp_path, content, cause):
 def test_fire_counts_add_up_over_contexts():
     log = "frt-stats moeffn fired=2 act_q8=1\nfrt-stats qkv fired=0\nnoise\nfrt-stats moeffn fired=3 act_q8=1\n"
     assert fire_counts(log) == {"moeffn": 5}
-
-
-@pytest.mark.parametrize(
-    ("family", "windows"),
-    [
-        ("flint", "moeffn router denseffn lmhead"),
-        ("qwen3moe", "moeffn router lmhead"),
-        ("llama", "denseffn lmhead"),
-        ("granitemoe", "moeffn router"),
-    ],
-)
-def test_expected_windows_follow_the_tensors(tiny_model, family, windows):
-    assert expected_windows(check_model(tiny_model(family))) == ["qkv", "qkrope", "oproj", *windows.split()]
-
-
-def test_a_stage_is_not_expected_without_its_window(tiny_model):
-    assert expected_windows(check_model(tiny_model("granitemoe")), ["qkv", "router"]) == ["oproj", "moeffn"]
 
 
 def test_an_api_key_is_neither_recorded_nor_passed_on(tmp_path, monkeypatch):

@@ -56,4 +56,4 @@ def test_identity_keeps_a_finished_model(stopped, host, tiny_model, tmp_path):
 def test_the_gates_keep_their_verdicts(stopped, host, tmp_path):
     words = ("qualify", "--e2e", "--family", "llama", "--goldens", tmp_path)
     _, kept = stopped("ggml-flashrt", *words, **{PREBUILT_VARIABLE: host.root})
-    assert kept["problems"] == {"pins": [], "manifest llama": []}
+    assert kept["problems"] == {"pins": [], "manifest llama": [], "e2e host patches": []}

@@ -89,6 +89,7 @@ class Stages:
             "bias": self.floats(experts, rows) if bias else None,
             "width": width,
             "rows": rows,
+            "format": Type.NVFP4,
         }
 
     def new_merge(self, *shape):

@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
+from gguf import GGMLQuantizationType as Type
 
 TOKENS, WIDTH, HIDDEN, EXPERTS, SLOTS = 20, 128, 192, 12, 4
 DESCENDING = 1
+SWIGLU = {"kind": "swiglu"}
 ROUTER_STAGES = ["norm", "logits", "ids", "weights"]
 EXPERT_STAGES = ["rounding", "moe-glu", "moe-glu-rounding", "moe-part"]
 SHARED_STAGES = ["moe-shglu", "moe-shglu-rounding", "moe-shpart"]
@@ -22,7 +24,7 @@ def expert(stages, matrices, x, ids, faults):
 
 def route(stages, gating, logits, fault):
     cpu = stages.cpu
-    probabilities = cpu.each("sigmoid" if gating.get("sigmoid") else "soft_max", logits)
+    probabilities = cpu.each("sigmoid" if gating.get("score") == "sigmoid" else "soft_max", logits)
     biased = "bias" in gating and fault != "no-bias"
     keys = cpu.each("add", probabilities, gating["bias"]) if biased else probabilities
     order = cpu("argsort", keys.shape, keys, DESCENDING, dtype=np.int32)
@@ -42,13 +44,14 @@ def moe(stages, gating, router="f32", shared=True, fault=None, routed_faults=(),
     x, merge = stages.floats(TOKENS, WIDTH), stages.new_merge(TOKENS, WIDTH)
     gating = gating | {"experts": EXPERTS, "slots": SLOTS}
     plan = {"tokens": TOKENS, "x": x, "gating": gating, "routed": new_matrices(stages, EXPERTS), "merge": merge}
+    plan["activation"] = SWIGLU
     matrix = stages.floats(EXPERTS, WIDTH) / 8
     if tie is not None:
         matrix[1::2] = matrix[::2]
     if router:
         data = stages.bf16(matrix) if router == "bf16" else matrix
         matrix = stages.widen(data) if router == "bf16" else matrix
-        plan |= {"norm": stages.new_norm(WIDTH), "router": {"data": data, "bf16": router == "bf16"}}
+        plan |= {"norm": stages.new_norm(WIDTH), "router": {"weights": {"data": data, "format": Type[router.upper()]}}}
     normed = stages.norm(x, plan["norm"]) if router else x
     traced, rounded = stages.stage(normed)
     logits = stages.cpu("mul_mat", (TOKENS, EXPERTS), matrix, rounded if fault == "rounded-logits" else normed)
@@ -73,7 +76,7 @@ def moe(stages, gating, router="f32", shared=True, fault=None, routed_faults=(),
 
 
 def full_gating(stages):
-    return {"sigmoid": True, "bias": stages.floats(EXPERTS) / 4, "normalize": True, "least_sum": 3.0, "factor": 2.5}
+    return {"score": "sigmoid", "bias": stages.floats(EXPERTS) / 4, "normalize": True, "least_sum": 3.0, "factor": 2.5}
 
 
 @pytest.mark.parametrize("router", ["f32", "bf16", None])
@@ -146,5 +149,5 @@ def test_dense(stages, tokens, faults, red):
     traced, rounded = stages.stage(stages.norm(x, norm))
     hidden, down = expert(stages, matrices, rounded, None, faults)
     stages.merge(merge, down)
-    plan = {"tokens": tokens, "x": x, "norm": norm, "dense": matrices, "merge": merge}
+    plan = {"tokens": tokens, "x": x, "norm": norm, "dense": matrices, "activation": SWIGLU, "merge": merge}
     assert stages.red(plan, {"input": traced, "dense_hidden": hidden}) == red

@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from dataclasses import replace
 
 import pytest
 
@@ -10,7 +11,9 @@ from ggml_flashrt.host.build import PREBUILT_VARIABLE
 from ggml_flashrt.host.builds import Builds
 from ggml_flashrt.host.rig import Rig
 from ggml_flashrt.models.inspect import check_model
+from ggml_flashrt.models.layout import Rule
 from ggml_flashrt.models.presets import PRESETS
+from ggml_flashrt.models.synth import synthesize
 from ggml_flashrt.text import mixed_text
 
 DENSE = ("qkv", "qkrope", "oproj", "denseffn", "matmul", "lmhead")
@@ -68,6 +71,13 @@ def test_a_good_run_passes_and_is_recorded(check, tmp_path):
     assert list(runs[0]["stages"][0].values()) == ["b_qkv", "product", 2, 10, 2e-7, 0]
 
 
+def test_a_file_without_nvfp4_is_checked_unless_no_window_takes_it(check, tmp_path):
+    for kind, status in (("Q8_0", 0), ("F16", 1)):
+        synthesize(replace(PRESETS["llama-tiny"], mix=(Rule("", kind),)), tmp_path / f"{kind}.gguf")
+        done = check("-m", tmp_path / f"{kind}.gguf", "--ub", "8", "--no-attention", log=GOOD * (not status))
+        assert done.returncode == status, done.stdout + done.stderr
+
+
 @pytest.mark.parametrize(
     ("planted", "message"),
     [
@@ -111,8 +121,8 @@ def test_a_window_that_is_switched_off_is_not_expected(check):
 
 
 def test_a_model_that_windows_take_in_part_owes_only_those(host, tiny_model):
-    (windows,), _ = due_windows(Rig(host), check_model(tiny_model("gpt-oss-20b")), [8], 256, attention=False)
-    assert not {"b_moeffn", "b_router", "b_attn"} & set(windows)
+    (windows,), _ = due_windows(Rig(host), check_model(tiny_model("gemma4-26b")), [256], 256, attention=False)
+    assert "p_moeffn" in windows and not {"p_qkv", "p_denseffn", "p_attn"} & set(windows)
     (windows,), attends = due_windows(Rig(host), check_model(tiny_model("flint")), [8], 256, attention=True)
     assert attends and {"b_moeffn", "b_router", "b_lmhead"} <= set(windows)
 
