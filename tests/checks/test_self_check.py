@@ -15,6 +15,7 @@ from ggml_flashrt.doctor.selfcheck.record import latest_record
 from ggml_flashrt.host.builds import Builds
 from ggml_flashrt.host.probe import Window
 from ggml_flashrt.host.rig import DISABLE_ALL, Rig
+from ggml_flashrt.models.layout import model_weights
 
 SHOW_SWITCHES = "print(json.dumps([name for name in os.environ if 'FLASHRT_NO' in name or 'FLASHRT_DIS' in name]))"
 CHECKING = "Checking the windows"
@@ -237,6 +238,13 @@ def test_with_no_time_left_the_whole_level_is_turned_off(monkeypatch):
 def test_a_check_in_which_no_window_fired_has_not_passed():
     with pytest.raises(CouldNotRun, match="no window fired"):
         Search(WINDOWS).run(lambda _level, _switches: Outcome())
+
+
+def test_the_subjects_have_every_format_of_the_published_files():
+    def formats(presets):
+        return {weight.type for preset in presets for weight in model_weights(preset) if weight.role == "matrix"}
+
+    assert formats(job.MODELS[subject.preset] for subject in job.SUBJECTS) >= formats(job.MODELS.values())
 
 
 @pytest.mark.gpu

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ggml_flashrt.models.presets import PRESETS
+from ggml_flashrt.models.published import ALL_PRESETS
 
 MARK = "frt-selfcheck "  # starts each subject's part of a worker's log
 HANG_SECONDS = 30  # for one subject
@@ -14,7 +14,7 @@ TRIALS = (((9, 15), (9, 1)), ((1, 127),))
 
 PREFILL_TOKENS = 160
 # x_moeffn takes only experts that are many and large enough.
-MODELS = PRESETS | {"many-experts": replace(PRESETS["flint-tiny"], layers=3, experts=256, expert_width=512)}
+MODELS = ALL_PRESETS | {"many-experts": replace(ALL_PRESETS["flint-tiny"], layers=3, experts=256, expert_width=512)}
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,12 @@ SUBJECTS = (
     Subject("qwen3moe-tiny"),
     Subject("llama-tiny"),
     Subject("granitemoe-tiny"),
+    # Each format has code of its own, and stock's bits for it may differ from GPU to GPU.
+    Subject("gpt-oss-20b-tiny"),
+    Subject("qwen3-30b-q4km-tiny"),
+    Subject("qwen35-27b-fp8-tiny"),
+    Subject("qwen35-27b-tiny"),
+    Subject("gemma4-26b-tiny"),
     Subject("many-experts", prefill=True),
 )
 
