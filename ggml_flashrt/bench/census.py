@@ -15,7 +15,7 @@ from ggml_flashrt.bench.cupti import Launch, Tracer
 from ggml_flashrt.host.binding import Model, load_binding, load_model
 from ggml_flashrt.host.builds import Builds
 from ggml_flashrt.host.graph import H100
-from ggml_flashrt.host.matching import match_batches, target_gpu
+from ggml_flashrt.host.matching import has_product_windows, match_batches, target_gpu
 from ggml_flashrt.host.process import call_in_process
 from ggml_flashrt.host.rig import Rig
 
@@ -52,7 +52,8 @@ class Census:
     def problems(self) -> list[str]:
         """Stock's product kernels carry their weights' type in their names, but for those of floats."""
         types = [kind for kind in self.taken + self.partly_taken if _products(self.stock, kind)]
-        if not types or not self.flashrt:
+        expects_windows = has_product_windows(self.work.sequences * self.work.tokens)
+        if (expects_windows and not types) or not self.flashrt:
             return ["stock launched no kernel that windows replace, or FlashRT none at all, so nothing was shown"]
         problems = []
         for kind in types:

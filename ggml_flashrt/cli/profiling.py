@@ -10,8 +10,10 @@ from ggml_flashrt.bench.kernels.table import format_kernels, run_kernels
 from ggml_flashrt.checks.report import write_report
 from ggml_flashrt.cli.entry import conclude
 from ggml_flashrt.cli.options import PATH, CheckOptions, check_options
+from ggml_flashrt.console import notice
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.host.cupti_library import cupti_library
+from ggml_flashrt.host.matching import has_product_windows
 from ggml_flashrt.models.inspect import check_model
 
 
@@ -23,9 +25,15 @@ def kernel_bench(options: CheckOptions, words: tuple[str, ...]) -> None:
     for word in words:
         if not any(word in shape.name for shape in SHAPES):
             raise UserError(f"no shape's name has {word!r}; --help lists them.")
+    chosen = [shape for shape in SHAPES if not words or any(word in shape.name for word in words)]
+    shapes = [shape for shape in chosen if has_product_windows(shape.tokens)]
+    if not shapes:
+        raise UserError("the windows for these shapes need Hopper; choose some of 128 tokens or fewer.")
+    if len(shapes) < len(chosen):
+        notice(f"{len(chosen) - len(shapes)} prefill shapes are left out, as their windows need Hopper.")
     rig = options.open_rig()
     rig.builds.require_gpu("the kernel benchmark")
-    rows = run_kernels(rig, [shape for shape in SHAPES if not words or any(word in shape.name for word in words)])
+    rows = run_kernels(rig, shapes)
     click.echo(format_kernels(rows))
     passed = not any(row.problems for row in rows)
     write_report(options.json, "kernel-bench", rig, passed=passed, rows=rows)

@@ -16,6 +16,7 @@ from ggml_flashrt.host.tools import cause
 Batch = tuple[int, int]  # tokens, and the sequences that they belong to
 ONE_TOKEN = (1, 1)
 BATCHES = {"1 token": ONE_TOKEN, "8 tokens, one for each of 8 sequences": (8, 8), "512 tokens of one prompt": (512, 1)}
+MOST_BATCHED_TOKENS = 128
 LEAST_ARCH = 80
 
 
@@ -23,6 +24,12 @@ def target_gpu() -> Gpu | None:
     """This machine's first GPU on which windows run."""
     gpus = (Gpu(int(gpu.arch), gpu.sm_count, gpu.shared_bytes) for gpu in driver.installed_gpus())
     return next((gpu for gpu in gpus if gpu.compute_capability >= LEAST_ARCH), None)
+
+
+def has_product_windows(tokens: int) -> bool:
+    """Whether this machine's GPU has windows for the products of such a batch. Those for prefill need Hopper."""
+    gpu = target_gpu()
+    return tokens <= MOST_BATCHED_TOKENS or gpu is None or gpu.compute_capability == 90
 
 
 def match_model(builds: Builds, path: Path, gpu: Gpu, cache: KvCache = F16_CACHE) -> dict[str, Matching]:

@@ -5,7 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from ggml_flashrt.bench.census import Census, Kernel, Work
 from ggml_flashrt.bench.cupti import kernel_name
+from ggml_flashrt.host import matching
+from ggml_flashrt.host.graph import Gpu
 
 STOCK_NVFP4 = "_Z13mul_mat_vec_qIL9ggml_type40ELi1ELb0EEvPKvPf"
 STOCK_Q8_0 = "_Z13mul_mat_vec_qIL9ggml_type8ELi1ELb0EEvPKvPf"
@@ -68,6 +71,13 @@ def test_products_that_the_matchers_leave_to_stock_may_stay(census, left, status
     """With `matvec` off, stock keeps the last layer's output projection."""
     flags = ("--sequences", 1, "--set", "GGML_FLASHRT_NO_MATVEC=1")
     assert census([STOCK_NVFP4] * 2, [WINDOW, *[STOCK_NVFP4] * left], *flags).returncode == status
+
+
+@pytest.mark.parametrize(("arch", "tokens", "fails"), [(89, 129, False), (89, 128, True), (90, 129, True)])
+def test_only_prefill_off_hopper_may_leave_every_product_to_stock(monkeypatch, arch, tokens, fails):
+    monkeypatch.setattr(matching, "target_gpu", lambda: Gpu(arch, 128, 99 << 10))
+    kernels = [Kernel("mul_mat_q<NVFP4>", 1, 1e-6)]
+    assert bool(Census(Work("prefill", 1, tokens, 0), kernels, kernels, taken=()).problems) == fails
 
 
 def test_a_missing_library_is_named(census):

@@ -5,10 +5,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
 from ggml_flashrt.bench.kernels.shapes import SHAPES, Operands, Shape
 from ggml_flashrt.bench.kernels.table import Row, format_kernels, run_kernels
 from ggml_flashrt.bench.kernels.timing import Timing
+from ggml_flashrt.cli import profiling
+from ggml_flashrt.host import matching
+from ggml_flashrt.host.graph import Gpu
 from ggml_flashrt.host.rig import Rig
 from ggml_flashrt.host.stats import counts_by_context
 
@@ -68,6 +72,16 @@ def test_shapes_have_names_of_their_own():
 def test_an_unknown_shape_is_refused(run):
     done = run("kernel_bench.py", "-k", "nonsense")
     assert (done.returncode, "no shape's name has 'nonsense'" in done.stderr) == (2, True), done.stderr
+
+
+def test_off_hopper_the_prefill_shapes_are_left_out(faulty, monkeypatch):
+    timed = []
+    monkeypatch.setattr(matching, "target_gpu", lambda: Gpu(89, 128, 99 << 10))
+    monkeypatch.setattr(profiling, "run_kernels", lambda _rig, shapes: timed.extend(shapes) or [])
+    CliRunner().invoke(profiling.kernel_bench, ["-k", "qkv-12", "-k", "qkv-512"])
+    assert [shape.tokens for shape in timed] == [128]
+    refused = CliRunner().invoke(profiling.kernel_bench, ["-k", "qkv-512"])
+    assert (refused.exit_code, "need Hopper" in refused.output) == (2, True)
 
 
 @pytest.mark.gpu

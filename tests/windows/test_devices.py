@@ -6,6 +6,7 @@ import pytest
 
 from ggml_flashrt.host.graph import H100, Gpu
 from ggml_flashrt.models.presets import PRESETS
+from ggml_flashrt.models.published import PUBLISHED
 from kit.cases import PLAIN, Case
 from kit.matchings import form, full_counts, products_left, reasons
 
@@ -34,6 +35,16 @@ def test_full_size_rows_fit_every_gpu(record, family):
         with record(case, tokens, tokens) as graph:
             for name, gpu in {"sm_90": H100, **OTHERS}.items():
                 assert graph.match(gpu).counts() == full_counts(case.preset, tokens, tokens), (name, tokens)
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_published_files_keep_their_decode_windows_on_every_gpu(record, name):
+    full = PUBLISHED[name]
+    cut = replace(full, layers=len(set(full.pattern)), vocab=2048, experts=min(full.experts, 8))
+    for tokens in (1, 8):
+        with record(Case(cut), tokens, tokens) as graph:
+            counts = graph.match(H100).counts()
+            assert counts and all(graph.match(gpu).counts() == counts for gpu in OTHERS.values()), tokens
 
 
 @pytest.mark.parametrize("tokens", [1, 8])
