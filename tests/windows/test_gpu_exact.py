@@ -56,7 +56,7 @@ def test_prefill(compare, host):
     steps = [*(prompt(tokens) for tokens in (129, 512, 512, 512, 1500)), across(range(1, 4), 50), *DECODE[:2]]
     also = ("x_qkrope", "x_attn", "x_moeffn") if host.on_hopper else ("x_qkrope", "x_attn")
     trials = [Trial(name, replace(case, also=also), steps) for name, case in MANY_EXPERTS.items()]
-    compare(trials, {"GGML_FLASHRT_NO_BATCHED": "1"})
+    compare(trials, {"GGML_FLASHRT_NO_BATCHED": "1", "FRT_X_MOEFFN": "1"})
 
 
 @pytest.mark.parametrize(

@@ -85,6 +85,7 @@ def test_one_tokens_attention_also_finishes_the_heads(match, name, unified):
 @pytest.mark.parametrize("name", MANY_EXPERTS)
 def test_exact_prefill_takes_routed_experts_only_where_stock_sums_their_rows_whole(match, monkeypatch, name):
     monkeypatch.setenv("GGML_FLASHRT_NO_BATCHED", "1")
+    monkeypatch.setenv("FRT_X_MOEFFN", "1")
     preset = MANY_EXPERTS[name].preset
     matching = match(MANY_EXPERTS[name], 129)
     assert matching.counts() == {

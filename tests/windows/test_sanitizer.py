@@ -51,6 +51,7 @@ def test_exact_prefill(sanitize, host, tool):
         pytest.skip("the prefill products need Hopper")
     case = Case(replace(MANY_EXPERTS["flint"].preset, router_type="Q8_0"))
     variables = {f"GGML_FLASHRT_NO_P_{name}": "1" for name in ("QKV", "ATTN", "MOEFFN", "MATMUL_ID")}
+    variables["FRT_X_MOEFFN"] = "1"
     sanitize(tool, [Trial("flint", case, [prompt(160)])], lambda _: ["x_qkrope", "x_attn", "x_moeffn"], variables)
 
 

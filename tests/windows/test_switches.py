@@ -58,7 +58,8 @@ def test_without_its_window_an_ffn_goes_product_by_product(
     assert swallowed(matching) == []
 
 
-def test_each_row_of_the_table_has_a_switch_that_spares_the_other_sizes(host, record, switch_off):
+def test_each_row_of_the_table_has_a_switch_that_spares_the_other_sizes(host, record, switch_off, monkeypatch):
+    monkeypatch.setenv("FRT_X_MOEFFN", "1")
     seen = set()
     for tokens, sequences in BATCHES:
         with record(MANY_EXPERTS["flint"], tokens, sequences) as graph:
@@ -79,6 +80,13 @@ def test_each_row_of_the_table_has_a_switch_that_spares_the_other_sizes(host, re
             for base in bases:
                 switch_off(base, "0")
     assert seen == {window.name for window in Probe(host.probe).windows() if window.level != "approximate"}
+
+
+def test_exact_prefill_of_experts_needs_its_own_switch(match, monkeypatch):
+    monkeypatch.setenv("GGML_FLASHRT_NO_BATCHED", "1")
+    assert set(match(MANY_EXPERTS["flint"], 129).counts()) == {"x_qkrope", "x_attn"}
+    monkeypatch.setenv("FRT_X_MOEFFN", "1")
+    assert "x_moeffn" in match(MANY_EXPERTS["flint"], 129).counts()
 
 
 def test_approximate_attention_needs_its_own_switch(match, monkeypatch):

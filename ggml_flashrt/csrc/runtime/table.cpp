@@ -35,11 +35,12 @@ struct Pattern {
     const char * summary;
     const char * batched_name = name;
     bool approximate = false;
+    int unproven = 0; // the families in which it is opt-in, as it has yet to pass the GPU checks
 };
 
 // clang-format off
 constexpr Pattern kPatterns[] = {
-    {"moeffn",    match_moeffn,    usual | exact_prefill, 2, "routed and shared experts, amax rescale, weighted sum, residual"},
+    {"moeffn",    match_moeffn,    usual | exact_prefill, 2, "routed and shared experts, amax rescale, weighted sum, residual", "moeffn", false, exact_prefill},
     {"router",    nullptr,         usual,                 2, "norm, router logits and top-k"},
     {"denseffn",  match_denseffn,  usual | in_fp8,        2, "norm, gate, up, activation, down, residual"},
     {"lmhead",    match_lmhead,    usual,                 2, "final norm and the LM head"},
@@ -67,7 +68,8 @@ const std::vector<Window> & window_table() {
                         {family.prefix + std::string(family.most_tokens > 1 ? pattern.batched_name : pattern.name),
                          pattern.approximate ? Level::approximate : family.level, pattern.version, family.least_tokens,
                          family.most_tokens, pattern.match,
-                         pattern.summary + std::string(fp8 && pattern.match ? ", in FP8" : ""), fp8});
+                         pattern.summary + std::string(fp8 && pattern.match ? ", in FP8" : ""), fp8,
+                         fp8 || pattern.approximate || (pattern.unproven & family.bit)});
                 }
             }
         }
@@ -81,9 +83,8 @@ Matcher::Matcher(const Switches & switches)
     for (const Window & window : window_table()) {
         std::string name = window.name;
         std::transform(name.begin(), name.end(), name.begin(), ::toupper);
-        const bool allowed = window.level == Level::exact ||
-                             (!switches.no_batched &&
-                              (window.level == Level::reordered || switch_on(window.fp8 ? "FRT_FP8" : "FRT_" + name)));
+        const bool allowed = (window.level == Level::exact || !switches.no_batched) &&
+                             (!window.opt_in || switch_on(window.fp8 ? "FRT_FP8" : "FRT_" + name));
         enabled_.push_back(allowed && !switches.disable && !switch_on("GGML_FLASHRT_NO_" + name));
         fp8_ |= window.fp8 && window.match && enabled_.back();
     }

@@ -12,7 +12,7 @@ namespace flashrt {
 
 constexpr const char * kLevelNames[] = {"exact", "reordered", "approximate"};
 
-// An approximate window is off until its own switch, FRT_ and its name, turns it on. FRT_FP8 serves all f_ windows.
+// An opt-in window is off until its own switch, FRT_ and its name, turns it on. FRT_FP8 serves all f_ windows.
 struct Window {
     std::string name;
     Level level;
@@ -20,7 +20,7 @@ struct Window {
     int least_tokens, most_tokens;
     bool (*match)(Walk &, Plan &); // null for a stage: an optional part of the window in the row above
     std::string summary;
-    bool fp8;
+    bool fp8, opt_in;
 };
 
 // Wide windows first, since the first match wins.

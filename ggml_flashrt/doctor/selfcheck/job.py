@@ -13,7 +13,7 @@ TRIALS = (((9, 15), (9, 1)), ((1, 127),))
 
 
 PREFILL_TOKENS = 160
-# x_moeffn takes only experts that are many and large enough.
+# x_moeffn, which is opt-in, takes only experts that are many and large enough.
 MODELS = ALL_PRESETS | {"many-experts": replace(ALL_PRESETS["flint-tiny"], layers=3, experts=256, expert_width=512)}
 
 
