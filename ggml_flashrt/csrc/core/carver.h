@@ -1,6 +1,7 @@
 // Cuts scratch into arrays.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "core/device.h"
@@ -10,7 +11,8 @@ namespace flashrt {
 class Carver {
 public:
     // For measuring. No array is null, as null means that there is none.
-    static constexpr uintptr_t kNowhere = 256;
+    static constexpr uintptr_t kNowhere = 4096;
+    static constexpr int kCounters = 256;
 
     explicit Carver(uintptr_t base = kNowhere) : base_(base) {}
 
@@ -19,6 +21,12 @@ public:
         T * array = reinterpret_cast<T *>(base_ + used_);
         used_ += round_up(count * sizeof(T), 256);
         return array;
+    }
+
+    // These lie before the arrays. They are zero between launches.
+    unsigned * counters() {
+        used_ = std::max<size_t>(used_, 256);
+        return reinterpret_cast<unsigned *>(base_) - kCounters;
     }
 
     size_t used() const { return used_; }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/carver.h"
 #include "core/check.h"
 
 namespace flashrt {
@@ -46,12 +47,16 @@ void Scratch::note_weights(const void * buffer, size_t bytes) {
 }
 
 char * Scratch::reserve(size_t bytes, CUstream_st * stream) {
+    constexpr size_t kCounterBytes = Carver::kCounters * sizeof(unsigned);
     const bool capturing = is_capturing(stream);
-    if ((blocks_.empty() || bytes > blocks_.back().bytes) && (capturing || !grow(bytes))) {
-        return nullptr;
+    if (blocks_.empty() || kCounterBytes + bytes > blocks_.back().bytes) {
+        if (capturing || !grow(kCounterBytes + bytes)) {
+            return nullptr;
+        }
+        check(cudaMemsetAsync(blocks_.back().data, 0, kCounterBytes, stream), "clearing the counters");
     }
     blocks_.back().captured |= capturing;
-    return blocks_.back().data;
+    return blocks_.back().data + kCounterBytes;
 }
 
 bool Scratch::grow(size_t bytes) {

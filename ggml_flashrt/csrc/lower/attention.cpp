@@ -1,3 +1,4 @@
+#include "kernels/attention/cache.h"
 #include "lower/families.h"
 
 namespace flashrt::attention {
@@ -6,6 +7,9 @@ constexpr size_t kMostPartialBytes = size_t(32) << 20;
 
 void lower_lone_query(Lowering & to, LoneQueryArgs args) {
     // The vector form sums in F32 too, and is the quicker one on a short cache.
+    if (to.level != Level::exact && !has_plain_cache(args)) {
+        return to.refuse("only F16 caches with heads of 64 or 128 are summed in F32");
+    }
     if (to.level != Level::exact && args.splitting.form != Splitting::vector) {
         const int to_fill_gpu = std::max(2 * to.device.sm_count / args.head_groups(), 1);
         args.splitting = {Splitting::mma_f32, std::min(to_fill_gpu, args.cells / Splitting::kTileCells)};

@@ -30,6 +30,13 @@ Routing take_routing(Carver & scratch, const GivenIds & given, int tokens) {
     return routing;
 }
 
+void clear_groups(Lowering & to, const Groups & groups) {
+    if (groups.slots > 32) {
+        to.refuse("a token has more than 32 experts");
+    }
+    to.add(ZeroArgs{groups.counts, (groups.experts + 1) * sizeof(int32_t)});
+}
+
 // Points FP8 products at their weights' copies. Those that are not kept are made in scratch.
 static void multiply_in_fp8(Lowering & to, MatmulArgs args) {
     for (Product & product : args.products) {
@@ -53,7 +60,7 @@ static void multiply(Lowering & to, MatmulArgs all) {
     }
     for (const Product & first : all.products) {
         const Format format = first.matrix.format;
-        MatmulArgs args{{}, all.tokens, {}, all.constant, all.follows_matmul};
+        MatmulArgs args{{}, all.tokens, {}, all.constant, all.follows_matmul, all.beside_matmul};
         int count = 0;
         for (Product & product : all.products) {
             if (product.matrix.data && product.matrix.format == format) {
@@ -69,7 +76,7 @@ static void multiply(Lowering & to, MatmulArgs all) {
         }
         if (count) {
             is_wide(all.tokens) ? void(to.add(WideArgs{{args}})) : void(to.add(NarrowArgs{args}));
-            all.follows_matmul = true;
+            all.follows_matmul = all.beside_matmul = true;
         }
     }
 }
@@ -87,31 +94,44 @@ void lower(Lowering & to, const ProjectionPlan & plan) {
     in.routing = take_routing(to.scratch, plan.given, plan.tokens);
     const Product product{plan.matrix, {}, in.staged, !plan.given.ids ? 0 : plan.row_per_slot ? 1 : slots, plan.merge};
     if (plan.given.ids) {
-        to.add(ClearArgs{in.routing.groups});
+        clear_groups(to, in.routing.groups);
     }
     stage_for(to, in, plan.matrix, plan.tokens);
     multiply(to, {{product}, plan.tokens, in.routing.groups, plan.constant});
     to.trace = {{nullptr, in.staged}, {}, nullptr, in.routing.ids};
 }
 
+void project(Lowering & to, const Projections & products) {
+    const int tokens = products.tokens;
+    StageArgs in{products.x, products.matrices[0].width, tokens, products.norm, nullptr, nullptr,
+                 {},         products.constant};
+    in.staged = take_staged(to, tokens, in.width);
+    in.normed = products.normed ? products.normed : take_traced(to, tokens, in.width);
+    stage_for(to, in, products.matrices[0], tokens);
+    std::vector<Product> all;
+    for (size_t i = 0; i < std::size(products.matrices); ++i) {
+        if (products.matrices[i].data) {
+            all.push_back({products.matrices[i], {}, in.staged, 0, {products.outs[i]}});
+        }
+        to.trace.products[i] = products.outs[i];
+    }
+    // Of four products, the first has a launch of its own, being the likeliest to have another format.
+    const bool apart = all.size() > 3;
+    MatmulArgs args{{}, tokens, {}, products.constant, apart, apart};
+    if (apart) {
+        multiply(to, {{all[0]}, tokens, {}, products.constant});
+    }
+    std::copy(all.begin() + apart, all.end(), args.products);
+    multiply(to, args);
+    to.trace.input = {in.normed, in.staged};
+}
+
 void lower(Lowering & to, const NormedPlan & plan) {
-    StageArgs in{plan.x, plan.matrices[0].width, plan.tokens, plan.norm, nullptr, nullptr, {}, plan.constant};
-    in.staged = take_staged(to, in.rows, in.width);
-    in.normed = plan.normed ? plan.normed : take_traced(to, in.rows, in.width);
-    MatmulArgs products{{}, plan.tokens, {}, plan.constant};
-    HeadsPlan heads = plan.heads;
-    for (int i = 0; i < 3; ++i) {
-        float * out = plan.has_heads ? to.scratch.take<float>(size_t(plan.tokens) * plan.matrices[i].rows)
-                                     : static_cast<float *>(heads.ops[i].out);
-        products.products[i] = {plan.matrices[i], {}, in.staged, 0, {out}};
-        heads.in[i] = out;
-    }
-    stage_for(to, in, plan.matrices[0], plan.tokens);
-    multiply(to, products);
+    HeadsPlan heads;
+    project(to, projections_of(to, plan, heads));
     if (plan.has_heads) {
-        to.add(BatchedHeadsArgs{{heads}});
+        heads.is_plain() ? void(to.add(BatchedHeadsArgs{{heads}})) : void(to.add(ExactHeadsArgs{{heads}}));
     }
-    to.trace = {{in.normed, in.staged}, {heads.in[0], heads.in[1], heads.in[2]}};
 }
 
 // The two matmuls of a dense FFN, or of the routed experts.
@@ -152,7 +172,7 @@ void lower(Lowering & to, const FfnPlan & plan) {
         to.add(
             LogitsArgs{plan.x, tokens, plan.norm, plan.router, routing.groups, logits, shared_logits, plan.constant});
     } else if (slots) {
-        to.add(ClearArgs{routing.groups});
+        clear_groups(to, routing.groups);
     }
     stage_for(to, in, plan.dense[0], tokens);
     multiply(to, {{dense.up, routed.up}, tokens, routing.groups, plan.constant});

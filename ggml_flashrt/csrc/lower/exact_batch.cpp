@@ -33,7 +33,7 @@ void lower(Lowering & to, const FfnPlan & plan) {
         product.in_scales = rows.scales;
         to.add(MatmulArgs{{{{product}, tokens, routing.groups}}});
     };
-    to.add(batched::ClearArgs{routing.groups});
+    batched::clear_groups(to, routing.groups);
     to.add(batched::StageArgs{nullptr, 0, tokens, {}, nullptr, nullptr, routing});
     multiply(up, in);
     multiply(down, hidden);

@@ -5,8 +5,26 @@
 
 namespace flashrt {
 
+// A norm and the products of it. Those that are absent are passed over.
+struct Projections {
+    int tokens;
+    const float * x;
+    Norm norm;
+    float * normed; // optional
+    bool constant;
+    bool overwrites_input = false;
+    Weights matrices[4];
+    float * outs[4] = {};
+};
+
+// Those of a plan, and its heads with their inputs filled in.
+Projections projections_of(Lowering & to, const NormedPlan & plan, HeadsPlan & heads);
+
+void lower_rows(Lowering & to, const RowsPlan & plan);
+
 namespace one_token {
 
+void project(Lowering & to, const Projections & products);
 void lower(Lowering & to, const ProjectionPlan & plan);
 void lower(Lowering & to, const NormedPlan & plan);
 void lower(Lowering & to, const FfnPlan & plan);
@@ -16,7 +34,9 @@ void lower(Lowering & to, const FfnPlan & plan);
 namespace batched {
 
 Routing take_routing(Carver & scratch, const GivenIds & given, int tokens);
+void clear_groups(Lowering & to, const Groups & groups);
 
+void project(Lowering & to, const Projections & products);
 void lower(Lowering & to, const ProjectionPlan & plan);
 void lower(Lowering & to, const NormedPlan & plan);
 void lower(Lowering & to, const FfnPlan & plan);
@@ -29,6 +49,12 @@ namespace exact {
 void lower(Lowering & to, const FfnPlan & plan);
 
 } // namespace exact
+
+namespace recurrent {
+
+void lower(Lowering & to, const RecurrentPlan & plan);
+
+} // namespace recurrent
 
 namespace attention {
 

@@ -11,6 +11,11 @@ void lower_part(Lowering & to, const Products & plan) {
 
 void lower_part(Lowering & to, const FfnPlan & plan) {
     to.level == Level::exact && plan.tokens > 1 ? exact::lower(to, plan) : lower_part<FfnPlan>(to, plan);
+    if (plan.aside.out) {
+        RowsPlan gather{plan.aside.values, 0, plan.aside.out};
+        gather.add({RowStep::load, plan.aside.from});
+        lower_rows(to, gather);
+    }
 }
 
 void lower_part(Lowering & to, const HeadsPlan & plan) {
@@ -21,7 +26,42 @@ void lower_part(Lowering & to, const AttentionPlan & plan) {
     attention::lower(to, plan);
 }
 
+void lower_part(Lowering & to, const RecurrentPlan & plan) {
+    recurrent::lower(to, plan);
+}
+
+void lower_part(Lowering & to, const RowsPlan & plan) {
+    lower_rows(to, plan);
+}
+
 } // namespace
+
+Projections projections_of(Lowering & to, const NormedPlan & plan, HeadsPlan & heads) {
+    Projections products{plan.tokens, plan.x, plan.norm, plan.normed, plan.constant, plan.overwrites_input};
+    for (int i = 0; i < 3; ++i) {
+        products.matrices[i] = plan.matrices[i];
+        products.outs[i] = !plan.has_heads    ? static_cast<float *>(plan.heads.ops[i].out)
+                           : plan.products[i] ? plan.products[i]
+                                              : to.scratch.take<float>(size_t(plan.tokens) * plan.matrices[i].rows);
+    }
+    heads = plan.heads;
+    for (int i = 0; i < 3; ++i) {
+        heads.in[i] = products.outs[plan.sources[i]];
+    }
+    return products;
+}
+
+// An output that other blocks still read goes through scratch.
+void lower_rows(Lowering & to, const RowsPlan & plan) {
+    if (!to.try_add(ProgramArgs{plan})) {
+        ProgramArgs first{plan}, copy{{plan.values, 0, plan.out}};
+        first.out = to.scratch.take<float>(plan.values);
+        first.overwrites_operand = false;
+        copy.add({RowStep::load, plan.whole(first.out)});
+        to.add(first);
+        to.add(copy);
+    }
+}
 
 Lowering lower(const Plan & plan, Level level, const Device & device, Carver scratch, bool traced) {
     Lowering to{device, level, scratch, traced};
@@ -51,7 +91,7 @@ const char * cache_refusal(const AttentionPlan & plan, const Device & device) {
 }
 
 bool stores_to(CacheType type) {
-    return with_cache_type(type, [](auto) {});
+    return is_cache_type(type);
 }
 
 } // namespace flashrt

@@ -10,7 +10,9 @@
 #include "kernels/matmul/narrow.h"
 #include "kernels/matvec/matvec.h"
 #include "kernels/moe/ffn.h"
+#include "kernels/recurrent/recurrent.h"
 #include "kernels/rows/heads.h"
+#include "kernels/rows/program.h"
 #include "kernels/tiles/tiles.h"
 #include "plan/plans.h"
 #include "plan/trace.h"
@@ -20,11 +22,12 @@ namespace flashrt {
 // The arguments of every kernel. Each type has a `configure` and a `launch`.
 using KernelArgs =
     std::variant<one_token::PrepareArgs, one_token::MatvecArgs, one_token::RouterArgs, one_token::GluArgs,
-                 one_token::DownArgs, tiles::MatvecArgs, tiles::GluArgs, tiles::DownArgs, batched::ClearArgs,
-                 batched::LogitsArgs, batched::StageArgs, batched::NarrowArgs, batched::WideArgs, batched::CombineArgs,
-                 exact::QuantizeArgs, exact::MatmulArgs, fp8::CopyArgs, fp8::MatmulArgs, ExactHeadsArgs,
-                 BatchedHeadsArgs, attention::LoneQueryArgs, attention::LoneJoinArgs, attention::SplitArgs,
-                 attention::JoinArgs, attention::ListArgs, attention::PrefillArgs, attention::ExactPrefillArgs>;
+                 one_token::DownArgs, tiles::MatvecArgs, tiles::GluArgs, tiles::DownArgs, ZeroArgs, batched::LogitsArgs,
+                 batched::StageArgs, batched::NarrowArgs, batched::WideArgs, batched::CombineArgs, exact::QuantizeArgs,
+                 exact::MatmulArgs, fp8::CopyArgs, fp8::MatmulArgs, ExactHeadsArgs, BatchedHeadsArgs,
+                 attention::LoneQueryArgs, attention::LoneJoinArgs, attention::SplitArgs, attention::JoinArgs,
+                 attention::ListArgs, attention::PrefillArgs, attention::ExactPrefillArgs, ProgramArgs,
+                 recurrent::SaveArgs, recurrent::ShortArgs, recurrent::ConvolveArgs, recurrent::ScanArgs>;
 
 struct Step {
     Grid grid;

@@ -15,7 +15,7 @@ static void add_matvec(Lowering & to, MatvecArgs args, bool overwrites_input) {
                                   {parts[0].weights, parts[1].weights, parts[2].weights},
                                   {merges[0], merges[1], merges[2]},
                                   args.constant};
-    if (args.ids || !to.try_add(small)) {
+    if (args.ids || args.share.count > 3 || !to.try_add(small)) {
         to.add(args);
     }
 }
@@ -32,16 +32,19 @@ void lower(Lowering & to, const ProjectionPlan & plan) {
     add_matvec(to, args, plan.overwrites_input);
 }
 
-void lower(Lowering & to, const NormedPlan & plan) {
-    MatvecArgs args{{plan.x, plan.matrices[0].width, plan.norm, plan.normed}};
-    HeadsPlan heads = plan.heads;
-    args.constant = plan.constant;
-    for (int i = 0; i < 3; ++i) {
-        args.add(plan.matrices[i]);
-        heads.in[i] = args.merges[i].out =
-            plan.has_heads ? to.scratch.take<float>(plan.matrices[i].rows) : static_cast<float *>(heads.ops[i].out);
+void project(Lowering & to, const Projections & products) {
+    MatvecArgs args{{products.x, products.matrices[0].width, products.norm, products.normed}};
+    args.constant = products.constant;
+    for (int i = 0; i < kMostParts; ++i) {
+        args.merges[args.share.count].out = products.outs[i];
+        args.add(products.matrices[i]);
     }
-    add_matvec(to, args, plan.overwrites_input);
+    add_matvec(to, args, products.overwrites_input);
+}
+
+void lower(Lowering & to, const NormedPlan & plan) {
+    HeadsPlan heads;
+    project(to, projections_of(to, plan, heads));
     if (const auto & joined = plan.joined) {
         attention::LoneQueryArgs lone{joined->attention, joined->heads, {joined->first_rows[0], joined->first_rows[1]}};
         for (int role = 0; role < 3; ++role) {

@@ -8,8 +8,9 @@
 namespace flashrt {
 
 static bool has_aligned_rows(Tensor t, ggml_type type) {
+    const int unit = ggml_is_quantized(type) ? head_unit_bytes(t->ne[0]) : 16;
     return t->type == type && t->nb[0] == ggml_type_size(type) && is_aligned(t) &&
-           (t->nb[1] | t->nb[2] | t->nb[3]) % 16 == 0;
+           (t->nb[1] | t->nb[2] | t->nb[3]) % unit == 0;
 }
 
 // Each of the last few short attentions before a long one reads a slice of the long one's cache ahead.
@@ -47,6 +48,9 @@ bool match_attention(Walk & walk, Plan & plan) {
     }
     if (ggml_get_op_params_f32(node, 1) != 0.0f || ggml_get_op_params_f32(node, 2) != 0.0f) {
         return walk.decline("it has ALiBi or a soft cap");
+    }
+    if (head_size > 128 && ggml_get_op_params_i32(node, 4)) {
+        return walk.decline("stock may gather the few cells that its mask shows");
     }
     const int cells = rows ? rows->ne[0] : k->ne[1];
     if (!mask || !has_aligned_rows(mask, GGML_TYPE_F16) || mask->ne[0] != cells || mask->ne[2] != 1 ||

@@ -8,7 +8,7 @@ namespace flashrt {
 static std::optional<int64_t> first_row(const HeadOps & ops, const KvCache & cache, int head_size) {
     const int64_t offset = cache.data - static_cast<const char *>(ops.out), row_bytes = ops.cache_row_bytes;
     if (!ops.cache_rows || cache.cell_stride != ops.cache_row_bytes || offset % row_bytes ||
-        cache.head_stride != head_size * sizeof(uint16_t)) {
+        cache.type != ops.cache_type || cache.head_stride != ggml_row_size(cache.type, head_size)) {
         return {};
     }
     return offset / row_bytes;
@@ -35,9 +35,10 @@ std::optional<JoinedHeads> join_heads(const NormedPlan & normed, const Attention
         const bool read_whole =
             role ? row.has_value()
                  : !ops.cache_rows && ops.out == attention.q && attention.q_head_stride == size_t(size);
-        if (!read_whole || normed.matrices[lane].rows != (role ? attention.kv_heads : attention.heads) * size ||
-            (ops.head_size != size && (ops.norm.weight || ops.rope.positions)) || overwritten(ops.rope.positions) ||
-            overwritten(ops.cache_rows)) {
+        if (!read_whole ||
+            normed.heads.heads[lane] * ops.head_size != (role ? attention.kv_heads : attention.heads) * size ||
+            (ops.head_size != size && (ops.norm.weight || ops.bare_norm || ops.rope.positions)) ||
+            (ops.rotation && size % ops.rotation) || overwritten(ops.rope.positions) || overwritten(ops.cache_rows)) {
             return {};
         }
         ops.head_size = size;

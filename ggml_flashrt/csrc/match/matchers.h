@@ -15,5 +15,7 @@ bool match_heads(Walk & walk, Plan & plan);
 bool match_denseffn(Walk & walk, Plan & plan);
 bool match_moeffn(Walk & walk, Plan & plan);
 bool match_attention(Walk & walk, Plan & plan);
+bool match_recurrent(Walk & walk, Plan & plan);
+bool match_rows(Walk & walk, Plan & plan);
 
 } // namespace flashrt

@@ -94,6 +94,19 @@ Tensor take_shared_gate(Walk & walk, const RouterPart & router, Tensor & out) {
     return weight;
 }
 
+// Takes the gather of a later layer's state, which the host may put before the shared expert.
+Tensor take_aside(Walk & walk, Gather & aside) {
+    Tensor node = walk.peek(GGML_OP_GET_ROWS);
+    const auto from = node ? gather_of(node) : std::nullopt;
+    // The indices must outlive the window, since the gather runs last.
+    if (!from || viewed(node->src[0])->op != GGML_OP_NONE || node->src[1]->op != GGML_OP_NONE ||
+        !walk.take(GGML_OP_GET_ROWS)) {
+        return nullptr;
+    }
+    aside = {*from, data_of(node), int(ggml_nelements(node))};
+    return node;
+}
+
 // Takes the shared expert and its ADD to `sum`, which moves on. The host may have moved its GLU up: that is `glu`.
 void take_shared(Walk & walk, Tensor in, const std::optional<RouterPart> & router, std::optional<GluPart> glu,
                  Tensor & sum, FfnPlan & ffn) {
@@ -159,8 +172,16 @@ bool match_moeffn(Walk & walk, Plan & plan) {
         ffn.gating.slots = ffn.given.slots;
         ffn.given_weights = data_of(weights);
     }
+    Tensor aside = nullptr;
     if (!routed_only) {
-        take_shared(walk, in, router, shared_glu, sum, ffn);
+        Walk ahead = walk;
+        Gather gather;
+        Tensor gathered = take_aside(ahead, gather), routed_sum = sum;
+        if (take_shared(ahead, in, router, shared_glu, sum, ffn); sum != routed_sum) {
+            walk = ahead;
+            aside = gathered;
+            ffn.aside = gather;
+        }
     } else if (!stock_sums_rows_whole(ffn, walk.site().device)) {
         return walk.decline("the experts are so few or small that stock may split their rows");
     }
@@ -173,9 +194,12 @@ bool match_moeffn(Walk & walk, Plan & plan) {
     if (overlap(normed, norm.in) || overlap(normed, merged.out) || overlap(normed, merged.residual)) {
         return walk.decline("the normed rows overwrite an operand or the output");
     }
+    if (aside && (overlap(aside->src[1], merged.out) || overlap(aside->src[1], normed))) {
+        return walk.decline("an output overwrites the indices of a gather");
+    }
     ffn.normed = data_of(normed);
     plan = ffn;
-    return walk.seal({merged.out, normed});
+    return walk.seal({merged.out, normed, aside});
 }
 
 } // namespace flashrt

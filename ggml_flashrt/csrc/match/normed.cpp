@@ -8,6 +8,7 @@
 #include "ggml-impl.h"
 #include "match/matchers.h"
 #include "match/parts.h"
+#include "match/stock_rules.h"
 
 namespace flashrt {
 namespace {
@@ -19,6 +20,7 @@ struct Lane {
     HeadOps ops;
     bool constant;
     std::vector<Tensor> inputs; // read by the kernel that writes `out`
+    int source = 0;             // among the window's products
 };
 
 bool is_heads(Tensor t, const Lane & lane, int tokens) {
@@ -28,27 +30,35 @@ bool is_heads(Tensor t, const Lane & lane, int tokens) {
 
 bool take_rope(Walk & walk, Lane & lane, int tokens) {
     Walk ahead = walk;
-    Tensor node = lane.ops.rope.positions ? nullptr : ahead.take(GGML_OP_ROPE, lane.out);
+    Tensor node = lane.ops.rope.positions || lane.ops.rotation ? nullptr : ahead.take(GGML_OP_ROPE, lane.out);
     if (!node || !is_heads(node, lane, tokens)) {
         return false;
     }
     const auto real = [&](int i) { return ggml_get_op_params_f32(node, i); };
     const int dims = ggml_get_op_params_i32(node, 1), mode = ggml_get_op_params_i32(node, 2);
     const int offset = ggml_get_op_params_i32(node, 15);
-    if ((mode != GGML_ROPE_TYPE_NORMAL && mode != GGML_ROPE_TYPE_NEOX) || dims % 2 || node->ne[0] % 2 || offset != 0) {
+    const bool sectioned = mode == GGML_ROPE_TYPE_MROPE || mode == GGML_ROPE_TYPE_IMROPE;
+    const int32_t * sections = node->op_params + 11;
+    if ((mode != GGML_ROPE_TYPE_NORMAL && mode != GGML_ROPE_TYPE_NEOX && !sectioned) || dims % 2 || node->ne[0] % 2 ||
+        offset != 0 || (sectioned && !(sections[0] || sections[1] || sections[2]))) {
         return false;
     }
     Rope & rope = lane.ops.rope;
     rope = {data_of<int32_t>(node->src[1]),
             data_of(node->src[2]),
             dims,
-            mode == GGML_ROPE_TYPE_NEOX,
+            mode != GGML_ROPE_TYPE_NORMAL,
             std::pow(real(5), -2.0f / dims),
             real(6),
             real(7),
             real(8)};
     ggml_rope_yarn_corr_dims(dims, ggml_get_op_params_i32(node, 4), real(5), real(9), real(10),
                              ggml_rope_get_truncate(node), rope.ramp);
+    if (sectioned) {
+        rope.tokens = tokens;
+        std::copy_n(sections, 4, rope.sections);
+        rope.interleaved = mode == GGML_ROPE_TYPE_IMROPE;
+    }
     lane.ops.head_size = node->ne[0];
     lane.out = node;
     lane.inputs.insert(lane.inputs.end(), {node->src[1], node->src[2]});
@@ -56,10 +66,24 @@ bool take_rope(Walk & walk, Lane & lane, int tokens) {
     return true;
 }
 
+bool take_rotation(Walk & walk, Lane & lane) {
+    Tensor node = lane.ops.rotation ? nullptr : walk.peek(GGML_OP_MUL_MAT);
+    const int size = node ? rotation_size(node) : 0;
+    if (!size || origin(node->src[1]) != lane.out || lane.ops.head_size % size || lane.rows % size ||
+        !walk.take(GGML_OP_MUL_MAT)) {
+        return false;
+    }
+    lane.ops.rotation = size;
+    lane.ops.rotation_factor = rotation_factor(size);
+    lane.out = node;
+    return true;
+}
+
 bool take_store(Walk & walk, Lane & lane, int tokens) {
     Tensor node = walk.peek(GGML_OP_SET_ROWS);
     if (!node || origin(node->src[0]) != lane.out || !walk.site().stores_to(node->type) || node->ne[0] != lane.rows ||
-        node->nb[0] != ggml_type_size(node->type) || node->ne[2] * node->ne[3] != 1) {
+        node->nb[0] != ggml_type_size(node->type) || node->ne[2] * node->ne[3] != 1 ||
+        lane.ops.head_size % ggml_blck_size(node->type)) {
         return false;
     }
     Tensor rows = node->src[1];
@@ -75,14 +99,44 @@ bool take_store(Walk & walk, Lane & lane, int tokens) {
     return true;
 }
 
-bool take_head_norm(Walk & walk, Lane & lane, int tokens) {
+// The lane as a norm of `in` sees it. That may be the first part of each head, whose rest is a gate.
+std::optional<Lane> as_heads(Lane lane, Tensor in, int tokens) {
+    const int64_t stride = lane.rows / in->ne[1];
+    if (lane.ops.head_size || lane.ops.rotation || viewed(in) != viewed(lane.out) || in->data != lane.out->data ||
+        stride * in->ne[1] != lane.rows || (in->ne[1] > 1 && in->nb[1] != stride * sizeof(float)) ||
+        (tokens > 1 && in->nb[2] != lane.rows * sizeof(float)) || stride % 4 || !stock_norms_by_quads(in)) {
+        return {};
+    }
+    lane.ops.gap = stride - in->ne[0];
+    lane.rows = in->ne[0] * in->ne[1];
+    return is_heads(in, lane, tokens) ? std::optional(lane) : std::nullopt;
+}
+
+bool take_bare_norm(Walk & walk, Lane & lane, int tokens) {
     Walk ahead = walk;
-    const auto norm = lane.ops.head_size ? std::nullopt : take_norm(ahead, lane.out);
-    // Stock would fuse a following ADD, with one rounding less.
-    if (!norm || !is_heads(norm->out, lane, tokens) || ahead.peek(GGML_OP_ADD)) {
+    Tensor norm = ahead.take(GGML_OP_RMS_NORM);
+    const auto next = norm ? as_heads(lane, norm->src[0], tokens) : std::nullopt;
+    if (!next || ahead.peek(GGML_OP_MUL) || ahead.peek(GGML_OP_SCALE)) {
         return false;
     }
-    Lane next = lane;
+    lane = *next;
+    lane.out = norm;
+    lane.ops.head_size = norm->ne[0];
+    lane.ops.norm.eps = ggml_get_op_params_f32(norm, 0);
+    lane.ops.bare_norm = true;
+    walk = ahead;
+    return true;
+}
+
+bool take_head_norm(Walk & walk, Lane & lane, int tokens) {
+    Walk ahead = walk;
+    const auto norm = take_strided_norm(ahead);
+    const auto heads = norm ? as_heads(lane, norm->in, tokens) : std::nullopt;
+    // Stock would fuse a following ADD, with one rounding less.
+    if (!heads || ahead.peek(GGML_OP_ADD)) {
+        return false;
+    }
+    Lane next = *heads;
     next.out = norm->out;
     next.ops.norm = norm->norm;
     next.ops.head_size = norm->out->ne[0];
@@ -96,7 +150,7 @@ bool take_head_norm(Walk & walk, Lane & lane, int tokens) {
         Walk stored = ahead;
         Lane with_store = next;
         const bool adjacent = ahead.last() == normed + 1;
-        next.ops.fused = walk.exact() && adjacent &&
+        next.ops.fused = walk.exact() && adjacent && !next.ops.rope.tokens &&
                          (ahead.stock_fuses(walk.next(), {next.out}) ||
                           (take_store(stored, with_store, tokens) && stored.last() == normed + 3 &&
                            stored.stock_fuses(walk.next(), {with_store.out})));
@@ -108,14 +162,26 @@ bool take_head_norm(Walk & walk, Lane & lane, int tokens) {
 
 bool extend(Walk & walk, Lane & lane, int tokens) {
     return !lane.ops.cache_rows &&
-           (take_head_norm(walk, lane, tokens) || take_rope(walk, lane, tokens) || take_store(walk, lane, tokens));
+           (take_head_norm(walk, lane, tokens) || take_bare_norm(walk, lane, tokens) || take_rope(walk, lane, tokens) ||
+            take_rotation(walk, lane) || take_store(walk, lane, tokens));
 }
 
-// Any split serves a lane that is only copied.
-int copy_size(int rows) {
-    int size = std::min(rows, 128);
-    while (rows % size) {
-        --size;
+// Offers the next node to each lane, and then to each product again, as where K also serves as V.
+bool extend(Walk & walk, std::vector<Lane> & lanes, std::vector<Lane> products, int tokens) {
+    const auto extends = [&](Lane & lane) { return extend(walk, lane, tokens); };
+    if (std::any_of(lanes.begin(), lanes.end(), extends)) {
+        return true;
+    }
+    const auto fork = lanes.size() < 3 ? std::find_if(products.begin(), products.end(), extends) : products.end();
+    return fork != products.end() && (lanes.push_back(*fork), true);
+}
+
+// Any split into whole rotations and blocks serves a lane that has no heads of its own.
+int copy_size(const Lane & lane) {
+    const int unit = std::max<int>(lane.ops.rotation, ggml_blck_size(lane.ops.cache_type));
+    int size = std::max(std::min(lane.rows, 128) / unit, 1) * unit;
+    while (lane.rows % size) {
+        size -= unit;
     }
     return size;
 }
@@ -140,7 +206,7 @@ bool match_normed(Walk & walk, Plan & plan, bool is_head) {
     normed.norm = norm->norm;
     normed.constant = is_constant(norm->weight);
 
-    std::vector<Lane> lanes;
+    std::vector<Lane> products, lanes;
     for (bool grew = true; grew;) {
         const auto part =
             lanes.size() < (is_head ? 1 : 3) ? take_lone_projection(walk, GGML_OP_MUL_MAT, norm->out) : std::nullopt;
@@ -149,12 +215,11 @@ bool match_normed(Walk & walk, Plan & plan, bool is_head) {
                 (!lanes.empty() && !round_input_alike(part->matrix, normed.matrices[0]))) {
                 return false;
             }
-            normed.matrices[lanes.size()] = part->matrix;
-            lanes.push_back({part->out, part->matrix.rows, {}, part->constant, {}});
+            normed.matrices[products.size()] = part->matrix;
+            products.push_back({part->out, part->matrix.rows, {}, part->constant, {}, int(products.size())});
+            lanes.push_back(products.back());
         } else {
-            grew = !is_head && walk.site().with_stage && std::any_of(lanes.begin(), lanes.end(), [&](Lane & lane) {
-                return extend(walk, lane, normed.tokens);
-            });
+            grew = !is_head && walk.site().with_stage && extend(walk, lanes, products, normed.tokens);
             normed.has_heads |= grew;
         }
     }
@@ -173,23 +238,33 @@ bool match_normed(Walk & walk, Plan & plan, bool is_head) {
     for (size_t i = 0; i < lanes.size(); ++i) {
         HeadOps & ops = normed.heads.ops[i] = lanes[i].ops;
         ops.out = lanes[i].out->data;
-        ops.head_size = ops.head_size ? ops.head_size : copy_size(lanes[i].rows);
+        ops.head_size = ops.head_size ? ops.head_size : copy_size(lanes[i]);
         normed.heads.heads[i] = lanes[i].rows / ops.head_size;
         normed.constant &= lanes[i].constant;
+        normed.sources[i] = lanes[i].source;
         written.push_back(lanes[i].out);
+    }
+    // With heads, only a later kernel writes the lanes' outputs.
+    std::vector<Tensor> first_written(written.begin(), written.end() - normed.has_heads * lanes.size());
+    for (const Lane & product : products) {
+        if (!std::count(written.begin(), written.end(), product.out) && walk.escapes(product.out)) {
+            normed.products[product.source] = data_of(product.out);
+            written.push_back(product.out);
+            first_written.push_back(product.out);
+        }
     }
     // The window writes its outputs together, and not in the order that the allocator planned for.
     for (Tensor out : written) {
         const auto hit = [&](Tensor other) { return other != out && overlap(out, other); };
         for (const Lane & lane : lanes) {
-            if (hit(lane.out) || std::any_of(lane.inputs.begin(), lane.inputs.end(), hit)) {
+            if (std::any_of(written.begin(), written.end(), hit) ||
+                std::any_of(lane.inputs.begin(), lane.inputs.end(), hit)) {
                 return walk.decline("an output overwrites an operand or another output");
             }
         }
     }
-    // With heads, only a later kernel writes the projections' outputs.
-    normed.overwrites_input = std::any_of(written.begin(), written.end(), [&](Tensor out) {
-        return (out == norm->out || !normed.has_heads) && (overlap(out, norm->in) || overlap(out, norm->weight));
+    normed.overwrites_input = std::any_of(first_written.begin(), first_written.end(), [&](Tensor out) {
+        return overlap(out, norm->in) || overlap(out, norm->weight);
     });
     normed.heads.tokens = normed.tokens;
     normed.heads.constant = normed.constant;
@@ -213,6 +288,7 @@ bool match_heads(Walk & walk, Plan & plan) {
     if (!take_head_norm(walk, lane, tokens)) {
         return false;
     }
+    take_rotation(walk, lane);
     take_store(walk, lane, tokens);
     // A warp reads its heads before it writes them, so only an exact alias is safe.
     if ((overlap(lane.out, in) && (lane.out->data != in->data || lane.ops.cache_rows)) ||

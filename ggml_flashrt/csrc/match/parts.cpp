@@ -11,7 +11,7 @@ Affine affine_of(Tensor scale) {
     return {ggml_get_op_params_f32(scale, 0), ggml_get_op_params_f32(scale, 1)};
 }
 
-std::optional<NormPart> take_norm(Walk & walk, Tensor source, bool may_scale) {
+std::optional<NormPart> take_strided_norm(Walk & walk, Tensor source, bool may_scale) {
     Walk ahead = walk;
     Tensor norm = ahead.take(GGML_OP_RMS_NORM, source);
     Tensor scale = norm && may_scale ? ahead.take(GGML_OP_SCALE, norm) : nullptr, scaled = scale ? scale : norm;
@@ -20,14 +20,36 @@ std::optional<NormPart> take_norm(Walk & walk, Tensor source, bool may_scale) {
         return {};
     }
     Tensor in = norm->src[0], weight = mul->src[1];
-    // Stock sums in another order unless it can load four values at once.
-    if (!is_floats(in, ggml_nelements(norm)) || !is_row(weight, in->ne[0]) || in->ne[0] % 4 ||
-        in->ne[0] > kMaxNormWidth || !is_aligned(in) || !is_aligned(weight)) {
+    if (!stock_norms_by_quads(in) || !is_row(weight, in->ne[0]) || !is_aligned(weight)) {
         return {};
     }
     walk = ahead;
     return NormPart{
         in, weight, mul, {data_of(weight), ggml_get_op_params_f32(norm, 0)}, scale ? affine_of(scale).factor : 1.0f};
+}
+
+std::optional<NormPart> take_norm(Walk & walk, Tensor source, bool may_scale) {
+    Tensor norm = walk.peek(GGML_OP_RMS_NORM);
+    return norm && ggml_is_contiguous(norm->src[0]) ? take_strided_norm(walk, source, may_scale) : std::nullopt;
+}
+
+int rotation_size(Tensor node) {
+    Tensor in = node->src[1];
+    const int size = node->ne[0];
+    const bool suits = is_rotation(node) && node->src[0]->type == GGML_TYPE_F32 && ggml_are_same_shape(in, node) &&
+                       is_floats(in, ggml_nelements(node));
+    return suits && size >= 64 && size <= 512 && (size & (size - 1)) == 0 ? size : 0;
+}
+
+std::optional<RowOperand> gather_of(Tensor node) {
+    Tensor table = node->src[0], picks = node->src[1];
+    if (table->type != GGML_TYPE_F32 || !ggml_is_matrix(table) || table->nb[0] != sizeof(float) || table->nb[1] % 16 ||
+        table->ne[0] % 4 || !is_aligned(table) || !ggml_is_vector(picks) || !ggml_is_contiguous(picks) ||
+        ggml_nelements(node) > INT_MAX) {
+        return {};
+    }
+    return RowOperand{data_of(table), int(table->ne[0]), int(table->nb[1] / sizeof(float)), false,
+                      data_of<int32_t>(picks)};
 }
 
 Weights weights_of(Tensor weight) {
@@ -102,7 +124,7 @@ bool round_input_alike(const Weights & one, const Weights & other) {
     return one.fp8_input().inverse == other.fp8_input().inverse;
 }
 
-std::optional<ProjectionPart> take_projection(Walk & walk, ggml_op op, Tensor source) {
+std::optional<ProjectionPart> take_projection(Walk & walk, ggml_op op, Tensor source, bool is_small) {
     Walk ahead = walk;
     Tensor product = ahead.take(op);
     if (!product || (source && origin(product->src[1]) != origin(source)) || !walk.takes_tokens(tokens_of(product))) {
@@ -125,7 +147,8 @@ std::optional<ProjectionPart> take_projection(Walk & walk, ggml_op op, Tensor so
     if (site.fp8 != (weights.fp8 != nullptr)) {
         return {};
     }
-    const char * reason = site.product_refusal(weights, tokens, site.level);
+    const char * reason =
+        site.product_refusal(weights, is_small && weight->type == GGML_TYPE_F32 ? 1 : tokens, site.level);
     if (reason || (tokens == 1 && (reason = stock_leaves_vector_order(product, site.device)))) {
         walk.decline(reason);
         return {};
@@ -150,9 +173,9 @@ std::optional<ProjectionPart> take_projection(Walk & walk, ggml_op op, Tensor so
         scale_fused};
 }
 
-std::optional<ProjectionPart> take_lone_projection(Walk & walk, ggml_op op, Tensor source) {
+std::optional<ProjectionPart> take_lone_projection(Walk & walk, ggml_op op, Tensor source, bool is_small) {
     Walk ahead = walk;
-    const auto part = take_projection(ahead, op, source);
+    const auto part = take_projection(ahead, op, source, is_small);
     if (!part) {
         return {};
     }

@@ -16,6 +16,15 @@ struct NormPart {
 };
 std::optional<NormPart> take_norm(Walk & walk, Tensor source = nullptr, bool may_scale = false);
 
+// The same for any input whose rows are aligned.
+std::optional<NormPart> take_strided_norm(Walk & walk, Tensor source = nullptr, bool may_scale = false);
+
+// The size of the Hadamard transform that this node is, if stock's kernel for a warp takes it. Otherwise zero.
+int rotation_size(Tensor node);
+
+// What a GET_ROWS of a table of floats reads.
+std::optional<RowOperand> gather_of(Tensor node);
+
 // Whether two products can share a staged input. A calibration gives the same scale to those that read the same.
 bool round_input_alike(const Weights & one, const Weights & other);
 
@@ -31,13 +40,15 @@ struct ProjectionPart {
     bool constant;    // weights, scale and bias
     bool scale_fused; // stock applies the scale in the product's kernel, or there is none
 };
-std::optional<ProjectionPart> take_projection(Walk & walk, ggml_op op, Tensor source = nullptr);
+// With `is_small`, a batch takes F32 weights too.
+std::optional<ProjectionPart> take_projection(Walk & walk, ggml_op op, Tensor source = nullptr, bool is_small = false);
 
 // Takes the ADD or ADD_ID of a model's bias to `out`, which moves on.
 Tensor take_bias(Walk & walk, Tensor product, Tensor & out);
 
 // A projection that stands alone in stock too, so that its scale and bias round as ours do.
-std::optional<ProjectionPart> take_lone_projection(Walk & walk, ggml_op op, Tensor source = nullptr);
+std::optional<ProjectionPart> take_lone_projection(Walk & walk, ggml_op op, Tensor source = nullptr,
+                                                   bool is_small = false);
 
 // Gate and up projections of one input and their GLU, or one projection and an activation of one argument.
 struct GluPart {

@@ -79,6 +79,34 @@ const char * stock_rounds_glu_otherwise(const Weights & gate, const Weights & up
     return nullptr;
 }
 
+bool stock_norms_by_quads(Tensor in) {
+    return in->type == GGML_TYPE_F32 && in->nb[0] == sizeof(float) && is_aligned(in) && in->ne[0] % 4 == 0 &&
+           in->ne[0] <= kMaxNormWidth && (in->nb[1] | in->nb[2] | in->nb[3]) % 16 == 0;
+}
+
+bool stock_fuses_norm_and_add(const Walk & walk) {
+    const int first = walk.last() - 2;
+    return first >= walk.site().first && ggml_is_contiguous(walk.last_node()->src[0]) &&
+           ggml_can_fuse(walk.site().graph, first, {GGML_OP_RMS_NORM, GGML_OP_MUL, GGML_OP_ADD});
+}
+
+bool stock_may_fuse(Tensor last, Tensor next) {
+    switch (next ? next->op : GGML_OP_NONE) {
+    case GGML_OP_ROPE:
+    case GGML_OP_ARGSORT:
+    case GGML_OP_SIN:
+    case GGML_OP_DSV4_HC_POST:
+        return true;
+    case GGML_OP_ADD:
+    case GGML_OP_MUL:
+    case GGML_OP_SCALE:
+    case GGML_OP_UNARY:
+        return last->op != GGML_OP_ADD;
+    default:
+        return false;
+    }
+}
+
 bool stock_has_top_k(int experts) {
     return (experts & (experts - 1)) == 0 || experts == 288 || experts == 384;
 }
@@ -100,8 +128,17 @@ std::optional<Splitting> read_splitting(const StockLaunch & launch, const Attent
     if (launch.threads_x != 32 || launch.threads_y != 4) {
         return Splitting{};
     }
-    if (std::strstr(launch.name, "flash_attn_ext_vec")) {
-        return Splitting{Splitting::vector, launch.blocks_y};
+    // The vector kernel's template arguments are the head size, the queries, and the types that it reads K and V as.
+    if (const char * vector = std::strstr(launch.name, "flash_attn_ext_vec")) {
+        int k, v;
+        if (std::sscanf(vector, "flash_attn_ext_vecILi%*dELi%*dEL9ggml_type%dELS0_%dE", &k, &v) != 2) {
+            return {};
+        }
+        const auto form = k != v                ? Splitting::none
+                          : k == GGML_TYPE_F16  ? Splitting::vector
+                          : k == GGML_TYPE_BF16 ? Splitting::vector_bf16
+                                                : Splitting::vector_quants;
+        return Splitting{form, form ? launch.blocks_y : 0};
     }
     const char * mma = std::strstr(launch.name, "flash_attn_ext_f16");
     if (!mma) {
@@ -112,11 +149,13 @@ std::optional<Splitting> read_splitting(const StockLaunch & launch, const Attent
     if (std::sscanf(mma, "flash_attn_ext_f16ILi%*dELi%*dELi%dELi%dE", &queries, &heads) != 2) {
         return {};
     }
-    // It holds a tile of K and one of V at once, and a little more.
+    // It holds a tile of K and one of V at once, and a little more; or half of one, if the heads are the widest.
     const auto has_tiles_of = [&](int cells) {
-        return heads > 1 && launch.shared_bytes / (cells * plan.head_size * sizeof(uint16_t)) == 2;
+        const size_t halves = launch.shared_bytes / (cells * plan.head_size);
+        return heads > 1 && (plan.head_size > 256 ? halves == 1 : halves / 2 == 2);
     };
-    if (plan.queries == 1 && has_tiles_of(Splitting::kTileCells) && launch.blocks_x % plan.head_groups() == 0) {
+    if (plan.queries == 1 && queries * heads == Splitting::kMmaHeads &&
+        has_tiles_of(Splitting::mma_tile_cells(plan.head_size)) && launch.blocks_x % plan.head_groups() == 0) {
         return Splitting{Splitting::mma_f16, launch.blocks_x / plan.head_groups()};
     }
     if (queries * heads == Splitting::kTileRows && has_tiles_of(Splitting::kRowTileCells)) {

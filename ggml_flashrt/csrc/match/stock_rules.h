@@ -24,6 +24,15 @@ int end_of_stock_glu(Site site);
 const char * stock_rounds_glu_otherwise(const Weights & gate, const Weights & up, const Activation & activation,
                                         bool fused);
 
+// Whether its norm loads four of these values at once. Otherwise it sums in another order.
+bool stock_norms_by_quads(Tensor in);
+
+// Whether the last three nodes taken are a norm, its weight and an ADD that it rounds together with that.
+bool stock_fuses_norm_and_add(const Walk & walk);
+
+// Whether a kernel of stock's that starts with row-wise nodes may go on from `last` to `next`, which may be null.
+bool stock_may_fuse(Tensor last, Tensor next);
+
 // Whether its fused top-k is compiled for this many experts. With any other count it sorts, and rounds otherwise.
 bool stock_has_top_k(int experts);
 

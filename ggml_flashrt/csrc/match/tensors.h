@@ -14,6 +14,10 @@ inline bool is_view(Tensor t) {
     return t->op == GGML_OP_RESHAPE || t->op == GGML_OP_VIEW || t->op == GGML_OP_PERMUTE || t->op == GGML_OP_TRANSPOSE;
 }
 
+inline bool is_idle(Tensor t) {
+    return is_view(t) || ggml_is_empty(t);
+}
+
 inline bool is_product(Tensor t) {
     return t->op == GGML_OP_MUL_MAT || t->op == GGML_OP_MUL_MAT_ID;
 }

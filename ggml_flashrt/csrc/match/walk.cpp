@@ -9,19 +9,21 @@ namespace flashrt {
 
 int Walk::next() const {
     int index = last_ + 1;
-    while (index < site_->graph->n_nodes && is_view(site_->graph->nodes[index])) {
+    while (index < site_->graph->n_nodes && is_idle(site_->graph->nodes[index])) {
         ++index;
     }
     return index;
 }
 
-Tensor Walk::peek(ggml_op op) const {
+Tensor Walk::peek() const {
     const int index = next();
-    if (index >= site_->graph->n_nodes) {
-        return nullptr;
-    }
-    Tensor node = site_->graph->nodes[index];
-    return node->op == op && (node->flags & GGML_TENSOR_FLAG_COMPUTE) && !ggml_is_empty(node) ? node : nullptr;
+    Tensor node = index < site_->graph->n_nodes ? site_->graph->nodes[index] : nullptr;
+    return node && (node->flags & GGML_TENSOR_FLAG_COMPUTE) ? node : nullptr;
+}
+
+Tensor Walk::peek(ggml_op op) const {
+    Tensor node = peek();
+    return node && node->op == op ? node : nullptr;
 }
 
 Tensor Walk::take(ggml_op op, Tensor source) {
@@ -88,7 +90,7 @@ std::vector<Tensor> Walk::escaping() const {
                      [](Tensor t) { return t; });
     }
     const auto add = [&](Tensor node) {
-        if (!precedes(node)) {
+        if (!precedes(node) && !ggml_is_empty(node)) {
             found.push_back(viewed(node));
         }
     };

@@ -1,4 +1,4 @@
-// A matcher's cursor over a graph. It takes computing nodes in order and steps over views; copy it to backtrack.
+// A matcher's cursor over a graph. It takes computing nodes in order and steps over idle ones; copy it to backtrack.
 #pragma once
 
 #include <functional>
@@ -23,7 +23,8 @@ struct Site {
     const char * (*product_refusal)(const Weights &, int tokens, Level) = nullptr;
     const char * (*cache_refusal)(const AttentionPlan &, const Device &) = nullptr;
     bool (*stores_to)(CacheType) = nullptr;
-    std::function<bool(Tensor)> forks; // whether the host starts other streams after this node
+    std::function<bool(Tensor)> forks;      // whether the host starts other streams after this node
+    std::function<bool(int)> starts_window; // whether a window wider than a row program matches at this node
     std::function<Splitting(Tensor, const AttentionPlan &)> stock_splitting;
     // Null for a weight whose product does not run in FP8. A window takes only such products, or only the others.
     std::function<const Fp8Product *(Tensor)> fp8_of;
@@ -46,7 +47,8 @@ public:
     // Index of the next computing node.
     int next() const;
 
-    // The next computing node if it has this op, else null.
+    // The next computing node, or null. With an op, only if it has that one.
+    Tensor peek() const;
     Tensor peek(ggml_op op) const;
 
     // Takes the next node if it has this op, gives aligned F32 rows back to back, and reads all of `source` first.

@@ -9,9 +9,10 @@
 namespace flashrt {
 
 // How cells are shared out among blocks, and summed. All forms but mma_f32 have the bits of one of stock's kernels,
-// provided that the count is stock's too. The first three are for a lone query.
+// provided that the count is stock's too. All but the last are for a lone query. `vector_bf16` and `vector_quants` read
+// the cache in its own type, and the others as F16.
 struct Splitting {
-    enum Form { none, vector, mma_f16, mma_f32, mma_rows };
+    enum Form { none, vector, vector_bf16, vector_quants, mma_f16, mma_f32, mma_rows };
 
     static constexpr int kTileCells = 128, kMmaHeads = 8;
     static constexpr int kTileRows = 64, kRowTileCells = 64; // of mma_rows, whose rows are queries times `group_heads`
@@ -19,6 +20,9 @@ struct Splitting {
     Form form = none;
     int count = 0; // of a head's splits; for mma_rows, of all stock's blocks
     int group_heads = 0;
+
+    constexpr bool is_vector() const { return form >= vector && form <= vector_quants; }
+    static constexpr int mma_tile_cells(int head_size) { return head_size > 128 ? 64 : kTileCells; }
 };
 
 // A part of a later layer's cache, to be fetched into L2 while the short kernels in between leave DRAM idle.
@@ -59,7 +63,7 @@ struct AttentionPlan {
 struct JoinedHeads {
     AttentionPlan attention;
     HeadsPlan heads;       // of Q, K and V, in that order
-    int lanes[3];          // the projections that give them
+    int lanes[3];          // those of the window's heads that they are
     int64_t first_rows[2]; // the rows of the K and the V cache that are cell 0
 };
 

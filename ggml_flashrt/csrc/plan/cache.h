@@ -17,4 +17,9 @@ struct KvCache {
     CacheType type = GGML_TYPE_F16;
 };
 
+// What a head of this size is aligned to in every cache type. A quantized one has 17 or 9 such units.
+constexpr int head_unit_bytes(int head_size) {
+    return head_size < 256 ? head_size / 16 : 16;
+}
+
 } // namespace flashrt

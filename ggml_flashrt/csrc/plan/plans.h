@@ -8,6 +8,8 @@
 
 #include "plan/activation.h"
 #include "plan/attention.h"
+#include "plan/program.h"
+#include "plan/recurrent.h"
 #include "plan/routing.h"
 
 namespace flashrt {
@@ -34,11 +36,20 @@ struct NormedPlan {
     Norm norm;
     float * normed; // null if nothing else reads it
     Weights matrices[3];
-    HeadsPlan heads; // `in` is left to the lowering
-    bool has_heads;  // otherwise the products go straight to `heads.ops[i].out`
+    float * products[3];        // where other nodes read a product that also has heads; optional
+    HeadsPlan heads;            // `in` is left to the lowering
+    int sources[3] = {0, 1, 2}; // the product of each of those
+    bool has_heads;             // otherwise the products go straight to `heads.ops[i].out`
     bool overwrites_input;
     bool constant;
     std::optional<JoinedHeads> joined;
+};
+
+// Rows of a cache that the host copies in the middle of a window, for a later layer.
+struct Gather {
+    RowOperand from;
+    float * out = nullptr;
+    int values = 0;
 };
 
 // A dense FFN, routed experts, or both side by side.
@@ -57,15 +68,18 @@ struct FfnPlan {
     Rescale rescale;
     Merge merge;
     bool constant;
+    Gather aside; // optional
 };
 
-using Plan = std::variant<ProjectionPlan, NormedPlan, FfnPlan, HeadsPlan, AttentionPlan>;
+using Plan = std::variant<ProjectionPlan, NormedPlan, FfnPlan, HeadsPlan, AttentionPlan, RecurrentPlan, RowsPlan>;
 
 inline int token_count(const Plan & plan) {
     return std::visit(
         [](const auto & part) {
             if constexpr (std::is_same_v<decltype(part), const AttentionPlan &>) {
                 return part.sequences * part.queries;
+            } else if constexpr (std::is_same_v<decltype(part), const RowsPlan &>) {
+                return 1; // its values are not told apart by token
             } else {
                 return part.tokens;
             }

@@ -1,6 +1,8 @@
 // Steps over a row of activations.
 #pragma once
 
+#include <cmath>
+
 namespace flashrt {
 
 constexpr int kMaxNormWidth = 8192;
@@ -16,6 +18,11 @@ struct Affine {
     float factor = 1;
     float offset = 0;
 };
+
+// What Hadamard's transform of `size` values starts by multiplying them with.
+inline float rotation_factor(int size) {
+    return 1 / std::sqrt(float(size));
+}
 
 // The end of a branch: out = affine(value) + residual.
 struct Merge {

@@ -14,7 +14,7 @@ struct TracedRows {
 // Device pointers, valid until the next window runs. What a window does not have is null.
 struct Trace {
     TracedRows input;               // a row for each token, or for each pair with `row_per_slot`
-    const float * products[3] = {}; // NormedPlan: each projection, before its head operations
+    const float * products[4] = {}; // each projection of a norm, before what follows it
     const float * logits = nullptr; // [tokens][experts]
     const int32_t * ids = nullptr;  // [tokens][slots]
     const float * weights = nullptr;

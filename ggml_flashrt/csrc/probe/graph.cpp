@@ -82,7 +82,7 @@ PROBE_API ggml_status frt_graph_compute(frt_graph * graph, ggml_backend_t backen
 }
 
 static bool computes(Tensor node) {
-    return !is_view(node) && !ggml_is_empty(node) && (node->flags & GGML_TENSOR_FLAG_COMPUTE);
+    return !is_idle(node) && (node->flags & GGML_TENSOR_FLAG_COMPUTE);
 }
 
 static uintptr_t address(const void * data) {
@@ -151,7 +151,8 @@ PROBE_API const char * frt_graph_match(frt_graph * graph, int compute_capability
         }
         Site site{cgraph, index, describe_device(compute_capability, sm_count, shared_bytes, true)};
         site.stock_splitting = [](Tensor, const AttentionPlan & args) {
-            return Splitting{args.queries == 1 ? Splitting::vector : Splitting::mma_rows, 1, 8};
+            const auto lone = args.head_size > 128 ? Splitting::mma_f16 : Splitting::vector;
+            return Splitting{args.queries == 1 ? lone : Splitting::mma_rows, 1, 8};
         };
         site.fp8_of = [&](Tensor weight) {
             return fp8_products.count(weight->name) ? &fp8_products.at(weight->name) : nullptr;

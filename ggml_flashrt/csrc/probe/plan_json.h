@@ -61,6 +61,18 @@ NLOHMANN_JSON_SERIALIZE_ENUM(Activation::Kind, {{Activation::none, "none"},
 NLOHMANN_JSON_SERIALIZE_ENUM(Gating::Score, {{Gating::softmax, "softmax"},
                                              {Gating::sigmoid, "sigmoid"},
                                              {Gating::softmax_of_chosen, "softmax_of_chosen"}})
+NLOHMANN_JSON_SERIALIZE_ENUM(RecurrentPlan::Kind,
+                             {{RecurrentPlan::delta_net, "delta_net"}, {RecurrentPlan::mamba, "mamba"}})
+NLOHMANN_JSON_SERIALIZE_ENUM(RowStep::Op, {{RowStep::load, "load"},
+                                           {RowStep::add, "add"},
+                                           {RowStep::mul, "mul"},
+                                           {RowStep::mul_add, "mul_add"},
+                                           {RowStep::scale, "scale"},
+                                           {RowStep::norm, "norm"},
+                                           {RowStep::rotate, "rotate"},
+                                           {RowStep::silu, "silu"},
+                                           {RowStep::sigmoid, "sigmoid"},
+                                           {RowStep::tanh, "tanh"}})
 JSON_FIELDS(Weights, data, scale, bias, width, rows, format, row_bytes)
 JSON_FIELDS(Activation, kind, alpha, limit)
 JSON_FIELDS(Norm, weight, eps)
@@ -68,15 +80,26 @@ JSON_FIELDS(Affine, factor, offset)
 JSON_FIELDS(Merge, out, residual, scaled, affine)
 JSON_FIELDS(Gating, experts, slots, score, bias, normalize, least_sum, factor)
 JSON_FIELDS(Router, weights, norm_weight, gain, shared_gate)
-JSON_FIELDS(Rope, positions, freq_factors, dims, neox, theta_scale, freq_scale, ext_factor, attn_factor, ramp)
-JSON_FIELDS(HeadOps, head_size, norm, rope, out, cache_rows, cache_row_bytes)
+JSON_FIELDS(Rope, positions, freq_factors, dims, neox, theta_scale, freq_scale, ext_factor, attn_factor, ramp, tokens,
+            sections, interleaved)
+JSON_FIELDS(HeadOps, head_size, gap, norm, bare_norm, rope, rotation, out, cache_rows, cache_row_bytes, cache_type)
 JSON_FIELDS(HeadsPlan, in, heads, ops, tokens)
 JSON_FIELDS(GivenIds, ids, stride, slots, experts)
 JSON_FIELDS(KvCache, data, cell_stride, head_stride, sequence_stride, type)
 JSON_FIELDS(ReadAhead, k, v, pieces)
+JSON_FIELDS(RowOperand, data, run, stride, spread, picks)
+JSON_FIELDS(RowStep, op, operand, affine, size)
+JSON_FIELDS(RowsPlan, values, width, out, count, steps)
+JSON_FIELDS(Gather, from, out, values)
+JSON_FIELDS(StateRows, cache, out, width, snapshot_stride, zeroed)
+JSON_FIELDS(Slab, data, stride)
+JSON_FIELDS(RecurrentPlan, kind, tokens, sequences, snapshots, heads, head_size, groups, x, norm, matrices, inputs,
+            sources, history, state, gathered, taps, tap_bias, first_query, first_key, first_value, unit_eps,
+            unit_scale, rate_bias, decay, skip, out_norm, norm_width, norm_weights, out)
 JSON_FIELDS(ProjectionPlan, tokens, x, row_per_slot, matrix, given, merge)
-JSON_FIELDS(NormedPlan, tokens, x, norm, normed, matrices, heads, has_heads)
-JSON_FIELDS(FfnPlan, tokens, x, norm, normed, router, gating, given, given_weights, dense, routed, activation, merge)
+JSON_FIELDS(NormedPlan, tokens, x, norm, normed, matrices, products, heads, sources, has_heads)
+JSON_FIELDS(FfnPlan, tokens, x, norm, normed, router, gating, given, given_weights, dense, routed, activation, merge,
+            aside)
 JSON_FIELDS(AttentionPlan, head_size, heads, kv_heads, sequences, cells, scale, q, q_head_stride, q_sequence_stride, k,
             v, mask, mask_stride, rows, sinks, out, queries, q_query_stride, mask_query_stride, ahead)
 JSON_FIELDS(TracedRows, exact, staged)

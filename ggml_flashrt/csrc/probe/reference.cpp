@@ -11,6 +11,9 @@ static Plan parse_plan(const json & from) {
     if (from.contains("matrix")) {
         return from.get<ProjectionPlan>();
     }
+    if (from.contains("state")) {
+        return from.get<RecurrentPlan>();
+    }
     if (from.contains("matrices")) {
         return from.get<NormedPlan>();
     }

@@ -6,10 +6,6 @@
 
 namespace flashrt::reference {
 
-static double sigmoid(double x) {
-    return 1 / (1 + std::exp(-x));
-}
-
 static double activate(const Activation & activation, double gate, double up) {
     switch (activation.kind) {
     case Activation::swiglu:

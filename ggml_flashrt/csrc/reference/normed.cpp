@@ -1,4 +1,5 @@
 // A norm, its projections, and what follows them head by head.
+#include <bitset>
 #include <cmath>
 
 #include "reference/steps.h"
@@ -8,7 +9,7 @@ namespace {
 
 // Where a token's heads go.
 struct Place {
-    int position = 0;
+    Indices positions; // one, or one for each axis
     int64_t cache_row = 0;
 };
 
@@ -19,12 +20,13 @@ double angle_error(double theta, int pair) {
 }
 
 // Turns every head of `x`. Returns how far the device's angles may move each value.
-Row rotate(const Memory & memory, const Rope & rope, int position, int head_size, Row & x) {
+Row rotate(const Memory & memory, const Rope & rope, const Indices & positions, int head_size, Row & x) {
     const int pairs = rope.dims / 2;
     const Row factors = memory.row(rope.freq_factors, 0, pairs);
     const double gain = rope.attn_factor * (rope.ext_factor != 0 ? 1 - 0.1 * std::log(double(rope.freq_scale)) : 1);
     Row slack(x.size());
     for (int pair = 0; pair < pairs; ++pair) {
+        const int position = positions[rope.tokens ? rope.axis_of(pair) : 0];
         const double plain =
             position * std::pow(double(rope.theta_scale), pair) / (factors.empty() ? 1 : factors[pair]);
         const double along = (pair - double(rope.ramp[0])) / std::max(0.001, double(rope.ramp[1]) - rope.ramp[0]);
@@ -42,7 +44,37 @@ Row rotate(const Memory & memory, const Rope & rope, int position, int head_size
     return slack;
 }
 
-// Rounding to F16 costs at most 2^-11 of a value, which the usual rule allows.
+// Multiplies each run of `size` values by Hadamard's matrix. A slack spreads over its run.
+void transform(int size, Row & x, Row & slack) {
+    const Row before = x, slack_before = slack;
+    for (size_t i = 0; i < x.size(); ++i) {
+        x[i] = slack[i] = 0;
+        for (size_t j = i - i % size, end = j + size; j < end; ++j) {
+            x[i] += (std::bitset<16>(i % size & j % size).count() % 2 ? -1 : 1) * before[j] / std::sqrt(size);
+            slack[i] += slack_before[j] / std::sqrt(size);
+        }
+    }
+}
+
+// Adds what storing may cost. Rounding to F16 costs at most 2^-11 of a value, which the usual rule allows. Q8_0 may
+// cost half a step, and Q4_0 a whole one where it clamps.
+void allow_storing(CacheType type, const Row & x, Row & slack) {
+    const size_t block = ggml_blck_size(type);
+    const double share = type == GGML_TYPE_BF16   ? 0x1p-8
+                         : type == GGML_TYPE_Q8_0 ? 0.5 / 127
+                         : type == GGML_TYPE_Q4_0 ? 1.0 / 8
+                                                  : 0;
+    for (size_t first = 0; first < x.size(); first += block) {
+        double amax = 0;
+        for (size_t i = first; i < first + block; ++i) {
+            amax = std::max(amax, std::abs(x[i]) + slack[i]);
+        }
+        for (size_t i = first; i < first + block; ++i) {
+            slack[i] += amax * share;
+        }
+    }
+}
+
 Row stored_heads(const Memory & memory, const HeadOps & ops, int token, const Place & place, int width) {
     if (!ops.cache_rows) {
         return memory.row(static_cast<const float *>(ops.out), token, width);
@@ -56,8 +88,19 @@ Row stored_heads(const Memory & memory, const HeadOps & ops, int token, const Pl
 
 void check_heads(const Memory & memory, Tally & tally, const HeadOps & ops, int token, const Place & place,
                  const Row & product) {
-    Row want = normalize(memory, ops.norm, product, ops.head_size);
-    const Row slack = ops.rope.positions ? rotate(memory, ops.rope, place.position, ops.head_size, want) : Row{};
+    Row want;
+    for (auto head = product.begin(); head != product.end(); head += ops.head_size + ops.gap) {
+        want.insert(want.end(), head, head + ops.head_size);
+    }
+    want = normalize(memory, ops.norm, want, ops.head_size);
+    if (ops.bare_norm) {
+        divide_by_rms(want, ops.head_size, ops.norm.eps);
+    }
+    Row slack = rotate(memory, ops.rope, place.positions, ops.head_size, want);
+    if (ops.rotation) {
+        transform(ops.rotation, want, slack);
+    }
+    allow_storing(ops.cache_type, want, slack);
     tally.compare(stored_heads(memory, ops, token, place, want.size()), want, slack);
 }
 
@@ -68,8 +111,10 @@ TokenCheck prepare_token(const Memory & memory, const NormedPlan & plan, int tok
     const Row normed = normalize(memory, plan.norm, memory.row(plan.x, token, width), width);
     std::vector<Place> places;
     for (const HeadOps & ops : plan.heads.ops) {
-        places.push_back({ops.rope.positions ? memory.read(ops.rope.positions + token, 1)[0] : 0,
-                          ops.cache_rows ? memory.read(ops.cache_rows + token, 1)[0] : 0});
+        places.push_back({{}, ops.cache_rows ? memory.read(ops.cache_rows + token, 1)[0] : 0});
+        for (int axis = 0; ops.rope.positions && axis < 4; ++axis) {
+            places.back().positions.push_back(memory.read(ops.rope.positions + token + axis * ops.rope.tokens, 1)[0]);
+        }
     }
     return [=](Inspection & inspection) {
         const Memory & memory = inspection.memory;
@@ -79,14 +124,19 @@ TokenCheck prepare_token(const Memory & memory, const NormedPlan & plan, int tok
         const Row exact = memory.row(plan.normed ? plan.normed : trace.input.exact, token, width);
         report("norm").compare(exact, normed);
         const Row in = check_rounding(inspection, "rounding", exact, trace.input.staged, token);
-        for (int i = 0; i < 3 && plan.matrices[i].data; ++i) {
-            const HeadOps & ops = plan.heads.ops[i];
+        const auto product = [&](int i) {
+            return !plan.has_heads    ? static_cast<float *>(plan.heads.ops[i].out)
+                   : plan.products[i] ? plan.products[i]
+                                      : const_cast<float *>(trace.products[i]);
+        };
+        for (int i = 0; i < 3; ++i) {
             const std::string number = std::to_string(i + 1);
-            float * products = plan.has_heads ? const_cast<float *>(trace.products[i]) : static_cast<float *>(ops.out);
-            check_product(inspection, report("product-" + number), plan.matrices[i], 0, in, {products}, token);
-            if (plan.has_heads) {
-                check_heads(memory, report("heads-" + number, true), ops, token, places[i],
-                            memory.row(products, token, plan.matrices[i].rows));
+            if (plan.matrices[i].data) {
+                check_product(inspection, report("product-" + number), plan.matrices[i], 0, in, {product(i)}, token);
+            }
+            if (const int source = plan.sources[i]; plan.has_heads && plan.heads.ops[i].out) {
+                check_heads(memory, report("heads-" + number, true), plan.heads.ops[i], token, places[i],
+                            memory.row(product(source), token, plan.matrices[source].rows));
             }
         }
     };

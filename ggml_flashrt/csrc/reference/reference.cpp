@@ -38,7 +38,8 @@ Check prepare(const Memory & memory, const Plan & plan, unsigned seed, const std
     std::vector<TokenCheck> checks;
     for (int token : sampler.tokens(token_count(plan))) {
         const auto check_of = [&](const auto & part) -> TokenCheck {
-            if constexpr (std::is_same_v<decltype(part), const HeadsPlan &>) {
+            if constexpr (std::is_same_v<decltype(part), const HeadsPlan &> ||
+                          std::is_same_v<decltype(part), const RowsPlan &>) {
                 GGML_ABORT("an exact window is checked by its bits");
             } else {
                 return prepare_token(memory, part, token);

@@ -19,12 +19,23 @@ double dot(const float * weights, const Row & in) {
     return std::inner_product(in.begin(), in.end(), weights, 0.0);
 }
 
+double sigmoid(double x) {
+    return 1 / (1 + std::exp(-x));
+}
+
+void divide_by_rms(Row & x, int width, double eps) {
+    for (auto run = x.begin(); run != x.end(); run += width) {
+        const double rms = std::sqrt(std::inner_product(run, run + width, run, 0.0) / width + eps);
+        std::transform(run, run + width, run, [&](double value) { return value / rms; });
+    }
+}
+
 Row normalize(const Memory & memory, const Norm & norm, Row x, int width) {
-    const Row weight = memory.row(norm.weight, 0, width);
-    for (auto run = x.begin(); norm.weight && run != x.end(); run += width) {
-        const double rms = std::sqrt(std::inner_product(run, run + width, run, 0.0) / width + norm.eps);
-        for (int i = 0; i < width; ++i) {
-            run[i] *= weight[i] / rms;
+    if (norm.weight) {
+        const Row weight = memory.row(norm.weight, 0, width);
+        divide_by_rms(x, width, norm.eps);
+        for (size_t i = 0; i < x.size(); ++i) {
+            x[i] *= weight[i % width];
         }
     }
     return x;
@@ -55,7 +66,7 @@ Row project(const Memory & memory, const Weights & matrix, int expert, const Row
         memory.gather(matrix.data + size_t(expert) * matrix.rows * row_bytes, channels, row_bytes, row_bytes);
     std::vector<float> weights = decode(matrix.format, bytes.data(), channels.size() * matrix.width);
     for (float & weight : weights) {
-        weight = ggml_bf16_to_fp32(ggml_fp32_to_bf16(weight));
+        weight = matrix.format == GGML_TYPE_F32 ? weight : ggml_bf16_to_fp32(ggml_fp32_to_bf16(weight));
     }
     const double scale = matrix.scale ? memory.row(matrix.scale, expert, 1)[0] : 1;
     Row out = matrix.bias ? memory.pick(matrix.bias, expert, matrix.rows, channels) : Row(channels.size());

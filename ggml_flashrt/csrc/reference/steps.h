@@ -11,6 +11,11 @@ std::vector<float> decode(ggml_type type, const void * data, size_t count);
 
 double dot(const float * weights, const Row & in);
 
+double sigmoid(double x);
+
+// Divides each run of `width` values by its root mean square.
+void divide_by_rms(Row & x, int width, double eps);
+
 // RMS norm of each run of `width` values. Without a norm, `x` itself.
 Row normalize(const Memory & memory, const Norm & norm, Row x, int width);
 
@@ -18,8 +23,8 @@ Row normalize(const Memory & memory, const Norm & norm, Row x, int width);
 Row check_rounding(Inspection & inspection, const std::string & stage, const Row & exact, const batched::Bf16 * staged,
                    size_t row);
 
-// The chosen channels of an expert's matrix times `in`, with scale and bias. Each weight is rounded to BF16, which
-// holds those of the float formats exactly.
+// The chosen channels of an expert's matrix times `in`, with scale and bias. Each weight but an F32 one is rounded to
+// BF16, which holds those of the other float formats exactly.
 Row project(const Memory & memory, const Weights & matrix, int expert, const Row & in, const Indices & channels);
 
 // Compares the chosen channels of a row of `merge.out` with the merge of `values`. `residual` is a whole row.

@@ -23,5 +23,6 @@ TokenCheck prepare_token(const Memory & memory, const ProjectionPlan & plan, int
 TokenCheck prepare_token(const Memory & memory, const NormedPlan & plan, int token);
 TokenCheck prepare_token(const Memory & memory, const FfnPlan & plan, int token);
 TokenCheck prepare_token(const Memory & memory, const AttentionPlan & plan, int token);
+TokenCheck prepare_token(const Memory & memory, const RecurrentPlan & plan, int token);
 
 } // namespace flashrt::reference

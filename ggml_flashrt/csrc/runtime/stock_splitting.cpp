@@ -16,7 +16,7 @@ Splitting StockSplitting::of(Tensor node, const AttentionPlan & args) {
     if (is_new) {
         ggml_tensor twin = *node;
         const cudaGraph_t graph = host_.record_attention(host_.backend, &twin);
-        cudaGraphNode_t nodes[4]; // a scan of the mask, the kernel, and one that joins its splits
+        cudaGraphNode_t nodes[8]; // conversions of the cache, a scan of the mask, the kernel, and a join of its splits
         size_t count = std::size(nodes);
         check(cudaGraphGetNodes(graph, nodes, &count), "listing stock's launches");
         for (size_t i = 0; i < count && !entry->second.form; ++i) {

@@ -9,7 +9,15 @@
 namespace flashrt {
 namespace {
 
-enum Families { lone = 1, in_fp8 = 2, batch = 4, prefill = 8, exact_prefill = 16, usual = lone | batch | prefill };
+enum Families {
+    lone = 1,
+    in_fp8 = 2,
+    batch = 4,
+    prefill = 8,
+    exact_prefill = 16,
+    any_size = 32,
+    usual = lone | batch | prefill
+};
 
 struct Family {
     Families bit;
@@ -25,6 +33,7 @@ constexpr Family kFamilies[] = {
     {batch, "b_", Level::reordered, 2, batched::kMostNarrowTokens},
     {prefill, "p_", Level::reordered, batched::kMostNarrowTokens + 1, kAnyTokens},
     {exact_prefill, "x_", Level::exact, batched::kMostNarrowTokens + 1, kAnyTokens},
+    {any_size, "", Level::exact, 1, kAnyTokens},
 };
 
 // A pattern with no matcher is a stage of the one above it.
@@ -35,23 +44,24 @@ struct Pattern {
     const char * summary;
     const char * batched_name = name;
     bool approximate = false;
-    int unproven = 0; // the families in which it is opt-in, as it has yet to pass the GPU checks
 };
 
 // clang-format off
 constexpr Pattern kPatterns[] = {
-    {"moeffn",    match_moeffn,    usual | exact_prefill, 2, "routed and shared experts, amax rescale, weighted sum, residual", "moeffn", false, exact_prefill},
+    {"recurrent", match_recurrent, usual,                 1, "a gated delta net or Mamba-2, with its state in place"},
+    {"moeffn",    match_moeffn,    usual | exact_prefill, 3, "routed and shared experts, amax rescale, weighted sum, residual"},
     {"router",    nullptr,         usual,                 2, "norm, router logits and top-k"},
     {"denseffn",  match_denseffn,  usual | in_fp8,        2, "norm, gate, up, activation, down, residual"},
     {"lmhead",    match_lmhead,    usual,                 2, "final norm and the LM head"},
     {"qkv",       match_qkv,       usual | in_fp8,        2, "norm and the Q, K and V projections"},
-    {"qkrope",    nullptr,         usual | in_fp8,        1, "Q/K norm, RoPE and the KV store"},
-    {"qkrope",    match_heads,     exact_prefill,         1, "Q/K norm and RoPE of one projection"},
+    {"qkrope",    nullptr,         usual | in_fp8,        2, "head norms, RoPE, rotations and the KV store"},
+    {"qkrope",    match_heads,     exact_prefill,         2, "Q/K norm and RoPE of one projection"},
     {"attndec",   match_attention, lone,                  1, "attention, always summed in F32", nullptr, true},
-    {"attn",      match_attention, usual | exact_prefill, 1, "attention over the cells that the mask shows"},
+    {"attn",      match_attention, usual | exact_prefill, 2, "attention over the cells that the mask shows"},
     {"oproj",     match_oproj,     usual | in_fp8,        2, "a projection and its residual"},
     {"matvec",    match_matvec,    usual | in_fp8,        2, "any MUL_MAT, with scale and bias", "matmul"},
     {"matvec_id", match_matvec_id, usual,                 2, "any MUL_MAT_ID, with scale and bias", "matmul_id"},
+    {"rows",      match_rows,      any_size,              1, "any run of small row-wise nodes, in one launch"},
 };
 // clang-format on
 
@@ -69,7 +79,7 @@ const std::vector<Window> & window_table() {
                          pattern.approximate ? Level::approximate : family.level, pattern.version, family.least_tokens,
                          family.most_tokens, pattern.match,
                          pattern.summary + std::string(fp8 && pattern.match ? ", in FP8" : ""), fp8,
-                         fp8 || pattern.approximate || (pattern.unproven & family.bit)});
+                         fp8 || pattern.approximate});
                 }
             }
         }
@@ -103,9 +113,15 @@ std::optional<Match> Matcher::find(Site site, const Declined & declined) const {
     site.product_refusal = product_refusal;
     site.cache_refusal = cache_refusal;
     site.stores_to = stores_to;
+    const bool looks_ahead = bool(site.starts_window);
+    site.starts_window = [&](int index) {
+        Site later = site;
+        later.first = index;
+        return find(later, [](const Window &, const char *) {}).has_value();
+    };
     for (size_t row = 0; row < table.size(); ++row) {
         const Window & window = table[row];
-        if (!window.match || !enabled_[row]) {
+        if (!window.match || !enabled_[row] || (looks_ahead && window.match == match_rows)) {
             continue;
         }
         site.least_tokens = window.least_tokens;
@@ -140,7 +156,7 @@ std::optional<Match> Matcher::find_sequel(Site site, const Match & match) const 
     }
     next->plan = *normed;
     std::get<NormedPlan>(next->plan).joined = joined;
-    return next;
+    return lower(next->plan, next->level(), site.device).refusal ? std::nullopt : next;
 }
 
 } // namespace flashrt

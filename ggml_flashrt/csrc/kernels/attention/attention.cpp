@@ -9,8 +9,11 @@ constexpr int kMostUnsplitCells = 2048;
 constexpr const char * kFewQueries = "few queries read a long cache";
 
 const char * cache_refusal(const AttentionPlan & plan, const Device & device) {
-    if (!with_cache(plan, [](auto, auto) {})) {
-        return "the cache is not F16 with heads of 64 or 128";
+    if (!is_cache_type(plan.k.type) || !is_cache_type(plan.v.type) || !with_head_size(plan.head_size, [](auto) {})) {
+        return "the cache is not F16, BF16, Q8_0 or Q4_0 with heads of 64, 128, 256 or 512";
+    }
+    if (plan.queries * plan.sequences > 1 && !has_plain_cache(plan)) {
+        return "in a batch, the cache is not F16 with heads of 64 or 128";
     }
     return device.shared_bytes < kSharedBytes ? "a tile of the cache does not fit in shared memory" : nullptr;
 }

@@ -55,7 +55,7 @@ union WarpMemory {
     } result;
 };
 
-template <typename Cache, int kHeadSize>
+template <int kHeadSize>
 __global__ void __launch_bounds__(32 * kWarps, 3) attend_split(const __grid_constant__ SplitArgs args) {
     extern __shared__ __align__(16) char memory[];
     auto * const shared = reinterpret_cast<WarpMemory<kHeadSize> *>(memory);
@@ -68,7 +68,7 @@ __global__ void __launch_bounds__(32 * kWarps, 3) attend_split(const __grid_cons
 
     // Warps take the split's tiles in turn. Each lane keeps the mask and the cell of two columns.
     constexpr int kPieces = kHeadSize / 8;
-    const typename Cache::Reader keys(args.k, sequence, kv_head, lane % kPieces),
+    const CacheReader keys(args.k, sequence, kv_head, lane % kPieces),
         values(args.v, sequence, kv_head, lane % kPieces);
     const int column = blockIdx.y * SplitArgs::kSplitCells + (lane / 8 * kWarps + warp) * kTileCells + lane % 8;
     float masks[2];
@@ -267,8 +267,8 @@ __global__ void __launch_bounds__(32 * kWarps) join_splits(const __grid_constant
 } // namespace
 
 void launch(const Queue & queue, const Grid & grid, const SplitArgs & args) {
-    with_cache(args, [&](auto cache, auto size) {
-        launch_with<WarpMemory<size>[kWarps], kSharedBytes>(queue, grid, attend_split<decltype(cache), size>, args);
+    with_head_size<128>(args.head_size, [&](auto size) {
+        launch_with<WarpMemory<size>[kWarps], kSharedBytes>(queue, grid, attend_split<size>, args);
     });
 }
 

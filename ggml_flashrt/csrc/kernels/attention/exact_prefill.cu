@@ -83,7 +83,7 @@ struct Piece {
     }
 };
 
-template <typename Cache, int kHeadSize>
+template <int kHeadSize>
 __global__ void __launch_bounds__(kThreads, 2) attend_rows(const __grid_constant__ ExactPrefillArgs args) {
     extern __shared__ __align__(16) char memory[];
     auto & shared = *reinterpret_cast<Shared<kHeadSize> *>(memory);
@@ -118,8 +118,7 @@ __global__ void __launch_bounds__(kThreads, 2) attend_rows(const __grid_constant
 
     constexpr int kPieces = kHeadSize / 8;
     const int own_piece = threadIdx.x % kPieces;
-    const typename Cache::Reader keys(args.k, sequence, kv_head, own_piece),
-        values(args.v, sequence, kv_head, own_piece);
+    const CacheReader keys(args.k, sequence, kv_head, own_piece), values(args.v, sequence, kv_head, own_piece);
     const auto request = [&](int tile, int stage) {
 #pragma unroll
         for (int first = 0; tile >= 0 && first < kTileCells; first += kThreads / kPieces) {
@@ -201,8 +200,8 @@ __global__ void __launch_bounds__(kThreads, 2) attend_rows(const __grid_constant
 } // namespace
 
 void launch(const Queue & queue, const Grid & grid, const ExactPrefillArgs & args) {
-    with_cache(args, [&](auto cache, auto size) {
-        launch_with<Shared<size>, kSharedBytes>(queue, grid, attend_rows<decltype(cache), size>, args);
+    with_head_size<128>(args.head_size, [&](auto size) {
+        launch_with<Shared<size>, kSharedBytes>(queue, grid, attend_rows<size>, args);
     });
 }
 

@@ -12,13 +12,21 @@ Grid configure(LoneQueryArgs & args, const Device & device) {
     if (!args.splitting.form || splits > LoneQueryArgs::kMostSplits) {
         return refuse("stock splits this attention in a way that no kernel of ours does");
     }
-    const bool vector = args.splitting.form == Splitting::vector;
+    const Splitting::Form form = args.splitting.form;
+    const bool vector = args.splitting.is_vector();
+    if (LoneQueryArgs::room(form, args.head_size) > device.shared_bytes || (vector && args.head_size > 256)) {
+        return refuse("a tile of the cache does not fit in shared memory");
+    }
+    if (form == Splitting::mma_f32 && !args.is_plain()) {
+        return refuse("only plain heads are summed in F32");
+    }
+    const int most_heads = args.is_plain() || form == Splitting::vector_quants ? LoneQueryArgs::kMostVectorHeads : 2;
     args.ratio = args.heads / args.kv_heads;
     args.clustered = splits <= device.tuning.cluster_blocks;
     args.streams = args.cells >= device.tuning.long_cells;
     // The vector form has as few heads in a block as give each block an SM.
     args.group_heads = vector ? 1 : Splitting::kMmaHeads;
-    while (args.group_heads < LoneQueryArgs::kMostVectorHeads && args.group_heads < args.ratio &&
+    while (args.group_heads < most_heads && args.group_heads < args.ratio &&
            splits * args.kv_heads * ceil_div(args.ratio, args.group_heads) > device.sm_count) {
         args.group_heads *= 2;
     }

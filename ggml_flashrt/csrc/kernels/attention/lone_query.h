@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/attention/attention.h"
+#include "kernels/attention/cache.h"
 
 namespace flashrt::attention {
 
@@ -20,6 +21,17 @@ struct LoneQueryArgs : AttentionPlan {
     int ratio = 0, group_heads = 0; // query heads for each KV head, and in a block
     bool clustered = false;         // a group's blocks join their splits themselves
     bool streams = false;           // the cache is too long to keep in L2
+
+    // The most that a block takes of shared memory.
+    static constexpr size_t room(Splitting::Form form, int head_size) {
+        const bool holds_128_cells = form == Splitting::vector || form == Splitting::vector_bf16;
+        return head_size * (holds_128_cells ? 2 : 1) > 256 ? 192 << 10 : kSharedBytes;
+    }
+
+    constexpr bool reads_f16() const { return k.type == GGML_TYPE_F16 && v.type == GGML_TYPE_F16; }
+
+    // Whether the leanest kernels will do.
+    constexpr bool is_plain() const { return has_plain_cache(*this) && unfinished.is_plain(); }
 
     // A split's result for a head: its unnormalized output, largest score and sum.
     constexpr int part_floats() const { return head_size + 4; }

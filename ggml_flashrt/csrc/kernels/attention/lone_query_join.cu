@@ -27,11 +27,12 @@ static __global__ void __launch_bounds__(kJoinThreads) join_parts(const __grid_c
 }
 
 void launch(const Queue & queue, const Grid & grid, const LoneQueryArgs & args) {
-    (args.splitting.form == Splitting::vector ? launch_vectors : launch_mmas)(queue, grid, args);
+    const auto launch_any_vector = args.splitting.form == Splitting::vector_quants ? launch_quants : launch_vectors;
+    (args.splitting.is_vector() ? launch_any_vector : launch_mmas)(queue, grid, args);
 }
 
 void launch(const Queue & queue, const Grid & grid, const LoneJoinArgs & args) {
-    launch_kernel(queue, grid, args.splitting.form == Splitting::vector ? join_parts<true> : join_parts<false>, args);
+    launch_kernel(queue, grid, args.splitting.is_vector() ? join_parts<true> : join_parts<false>, args);
 }
 
 } // namespace flashrt::attention

@@ -1,7 +1,7 @@
 // A lone query on tensor cores: with the bits of stock's MMA kernel, which sums in F16, or to about 20 bits.
 //
-// A split is a run of tiles. Each of four warps keeps a softmax of its own over cells 16w to 16w + 15 of a tile's two
-// halves, and copies them itself. Cells are the rows of the MMAs, and eight heads their columns. The precise form sums
+// A split is a run of tiles. Each of four warps keeps a softmax of its own over cells 16w to 16w + 15 of every 64,
+// and copies them itself. Cells are the rows of the MMAs, and eight heads their columns. The precise form sums
 // in F32, and takes Q and the weights as a high and a low half.
 #include "core/launch.cuh"
 #include "kernels/attention/lone_query_parts.cuh"
@@ -10,13 +10,17 @@ namespace flashrt::attention {
 namespace {
 
 constexpr int kHeads = Splitting::kMmaHeads;
-constexpr int kCellWarps = 4, kWarps = LoneQueryArgs::kMmaWarps, kWarpCells = kTileCells / kCellWarps;
+constexpr int kCellWarps = 4, kWarps = LoneQueryArgs::kMmaWarps;
+
+template <int kHeadSize>
+constexpr int kWarpCells = Splitting::mma_tile_cells(kHeadSize) / kCellWarps;
+
 constexpr float kLowGain = 2048.0f, kWeightGain = 16384.0f; // keep low halves out of F16's subnormals
 
 template <int kHeadSize>
 struct Shared {
     union {
-        CellRows<kHeadSize, kWarpCells> cells[2];
+        CellRows<Cells::f16, kHeadSize, kWarpCells<kHeadSize>> cells[2];
         float sums[kHeads][kHeadSize + 4];
     } warps[kCellWarps];
     FreshHeads<kHeadSize> fresh;
@@ -68,25 +72,26 @@ __device__ __forceinline__ float over_rows(float x, Combine combine) {
     return x;
 }
 
-template <typename Cache, int kHeadSize, bool kPrecise>
+template <typename Buffer, int kHeadSize, bool kPrecise>
 class WarpSums {
 public:
-    using Buffer = CellBuffer<Cache, kHeadSize, kWarpCells>;
+    static constexpr int kRuns = kWarpCells<kHeadSize> / 16;
 
     // Turns a tile's keys into weights, and scales what was summed so far to their largest score.
     __device__ __forceinline__ void weigh(const Shared<kHeadSize> & shared, const Buffer & keys,
                                           const Column & column) {
         const int lane = threadIdx.x % 32;
-        float scores[2][4] = {}, low[2][4] = {};
+        float scores[kRuns][4] = {}, low[kRuns][4] = {};
 #pragma unroll
-        for (int i = 0; i < kHeadSize / 16; i += 2) {
+        for (int turn = 0; turn < kHeadSize / 16; turn += 2) {
+            const int i = kHeadSize > 256 ? turn ^ 16 : turn; // stock takes the second 256 values first
             const auto query = [&](int part) {
                 return load_tiles<false>(&shared.queries[part][lane % 8][16 * i + lane / 8 * 8]);
             };
             const uint4 high_q = query(0), low_q = kPrecise ? query(1) : uint4{};
 #pragma unroll
-            for (int n = 0; n < 4; ++n) {
-                const int run = n % 2, step = n / 2;
+            for (int n = 0; n < 2 * kRuns; ++n) {
+                const int run = n % kRuns, step = n / kRuns;
                 const uint4 key = load_tiles<false>(&keys.piece(16 * run + lane % 16, 2 * (i + step) + lane / 16));
                 mma_f16(scores[run], key, step ? high_q.z : high_q.x, step ? high_q.w : high_q.y);
                 if constexpr (kPrecise) {
@@ -94,9 +99,9 @@ public:
                 }
             }
         }
-        float p[4][2]; // rows g + 8r, of the lane's two heads
+        float p[2 * kRuns][2]; // rows g + 8r, of the lane's two heads
 #pragma unroll
-        for (int r = 0; r < 4; ++r) {
+        for (int r = 0; r < 2 * kRuns; ++r) {
             const float mask = __shfl_sync(kAllLanes, column.mask(), 8 * r + lane / 4);
 #pragma unroll
             for (int h = 0; h < 2; ++h) {
@@ -107,18 +112,19 @@ public:
         float kept[2];
 #pragma unroll
         for (int h = 0; h < 2; ++h) {
-            const float best = fmaxf(fmaxf(p[0][h], p[1][h]), fmaxf(p[2][h], p[3][h])) + kHeadroom;
+            const float best =
+                fmaxf(fmaxf(p[0][h], p[1][h]), fmaxf(p[2 * kRuns - 2][h], p[2 * kRuns - 1][h])) + kHeadroom;
             kept[h] = softmax_[h].raise(over_rows(best, fmaxf));
             float sum = 0.0f;
 #pragma unroll
-            for (int r = 0; r < 4; ++r) {
+            for (int r = 0; r < 2 * kRuns; ++r) {
                 sum += p[r][h] = softmax_[h].weight(p[r][h]);
             }
             softmax_[h].add(kept[h], sum);
         }
         scale(kept);
 #pragma unroll
-        for (int r = 0; r < 4; ++r) {
+        for (int r = 0; r < 2 * kRuns; ++r) {
             const float gain = kPrecise ? kWeightGain : 1.0f;
             const half2 high = __floats2half2_rn(p[r][0] * gain, p[r][1] * gain);
             const half2 rest =
@@ -134,7 +140,7 @@ public:
     __device__ __forceinline__ void add(const Buffer & values) {
         const int lane = threadIdx.x % 32;
 #pragma unroll
-        for (int run = 0; run < 2; ++run) {
+        for (int run = 0; run < kRuns; ++run) {
 #pragma unroll
             for (int i = 0; i < kHeadSize / 16; ++i) {
                 const int row = 16 * run + lane / 16 * 8 + lane % 8;
@@ -174,34 +180,37 @@ private:
     }
 
     Sums<kPrecise> sums_[kHeadSize / 16];
-    uint2 weights_[2][2]; // of each run of 16 cells, high and low
+    uint2 weights_[kRuns][2]; // of each run of 16 cells, high and low
     Softmax<Rounding::stock_mma> softmax_[2];
 };
 
-template <typename Cache, int kHeadSize, bool kPrecise>
-__global__ void __launch_bounds__(32 * kWarps, 2) attend_mmas(const __grid_constant__ LoneQueryArgs args) {
+template <Cells kKind, int kHeadSize, bool kPrecise, bool kPlain>
+__global__ void __launch_bounds__(32 * kWarps, kHeadSize > 256 ? 1 : 2)
+    attend_mmas(const __grid_constant__ LoneQueryArgs args) {
+    constexpr int kCells = kWarpCells<kHeadSize>;
+    using Buffer = CellBuffer<kKind, kHeadSize, kCells>;
     extern __shared__ __align__(16) char memory[];
     Shared<kHeadSize> & shared = *reinterpret_cast<Shared<kHeadSize> *>(memory);
-    const int warp = warp_index(), lane = threadIdx.x % 32, tiles = args.cells / kTileCells;
+    const int warp = warp_index(), lane = threadIdx.x % 32, tiles = args.cells / (kCellWarps * kCells);
     const int start = blockIdx.x * tiles / gridDim.x, end = (blockIdx.x + 1) * tiles / gridDim.x;
     const HeadGroup group(args);
     Parts<kHeadSize, false>::open(args, group, shared.inbox);
     pdl_begin(args.unfinished.constant);
 
     const auto column_in = [&](int tile) {
-        return Column(args, tile * kTileCells + lane / 16 * 64 + 16 * warp + lane % 16,
+        return Column(args, tile * kCellWarps * kCells + lane % kCells / 16 * 64 + 16 * warp + lane % 16,
                       tile < end && warp < kCellWarps);
     };
     Column column = column_in(start), next = column_in(start + 1);
     auto & cells = shared.warps[warp % kCellWarps].cells;
-    const CellBuffer<Cache, kHeadSize, kWarpCells> keys(args, 0, group.kv_head, cells[0], shared.fresh),
+    const Buffer keys(args, 0, group.kv_head, cells[0], shared.fresh),
         values(args, 1, group.kv_head, cells[1], shared.fresh);
     const bool has_sinks = args.sinks && end == tiles && warp == 0;
     const auto sink = [&](int h) {
         return has_sinks ? __ldcg(args.sinks + group.first + min(lane % 4 * 2 + h, group.count - 1)) : 0.0f;
     };
     const float2 sinks{sink(0), sink(1)};
-    HeadTaker<kHeadSize> heads(args, group);
+    HeadTaker<kHeadSize, kPlain> heads(args, group);
     keys.request(column);
     values.request(column);
     const Parts<kHeadSize, false> parts(args, group, shared.inbox, warp % kHeads);
@@ -214,7 +223,7 @@ __global__ void __launch_bounds__(32 * kWarps, 2) attend_mmas(const __grid_const
     });
 
     if (warp < kCellWarps) {
-        WarpSums<Cache, kHeadSize, kPrecise> sums;
+        WarpSums<Buffer, kHeadSize, kPrecise> sums;
 #pragma unroll 1
         for (int tile = start; tile < end; ++tile) {
             const Column later = column_in(tile + 2);
@@ -263,11 +272,15 @@ __global__ void __launch_bounds__(32 * kWarps, 2) attend_mmas(const __grid_const
 } // namespace
 
 void launch_mmas(const Queue & queue, const Grid & grid, const LoneQueryArgs & args) {
-    with_cache(args, [&](auto cache, auto size) {
-        using Cache = decltype(cache);
-        const bool precise = args.splitting.form == Splitting::mma_f32;
-        launch_with<Shared<size>, kSharedBytes>(
-            queue, grid, precise ? attend_mmas<Cache, size, true> : attend_mmas<Cache, size, false>, args);
+    with_head_size(args.head_size, [&](auto size) {
+        auto kernel = attend_mmas<Cells::expanded, size, false, false>;
+        if constexpr (size > 128) {
+            kernel = args.reads_f16() ? attend_mmas<Cells::f16, size, false, false> : kernel;
+        } else if (args.is_plain()) {
+            const bool precise = args.splitting.form == Splitting::mma_f32;
+            kernel = precise ? attend_mmas<Cells::f16, size, true, true> : attend_mmas<Cells::f16, size, false, true>;
+        }
+        launch_with<Shared<size>, LoneQueryArgs::room(Splitting::mma_f16, size)>(queue, grid, kernel, args);
     });
 }
 

@@ -63,10 +63,10 @@ struct Shared {
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-template <typename Cache, int kPanels>
+template <int kPanels>
 __device__ __forceinline__ void produce(const PrefillArgs & args, Shared<kPanels> & shared, int length) {
     const int first = threadIdx.x / 8, piece = threadIdx.x % 8, sequence = blockIdx.z;
-    const typename Cache::Reader keys(args.k, sequence, blockIdx.x, piece), values(args.v, sequence, blockIdx.x, piece);
+    const CacheReader keys(args.k, sequence, blockIdx.x, piece), values(args.v, sequence, blockIdx.x, piece);
 #pragma unroll 1
     for (int step = 0; step < length; ++step) {
         uint32_t cells[kTileCells / 16];
@@ -241,7 +241,7 @@ __device__ __forceinline__ void consume(const PrefillArgs & args, Shared<kPanels
 
 #endif
 
-template <typename Cache, int kPanels>
+template <int kPanels>
 __global__ void __launch_bounds__(3 * kGroupThreads, 1)
     attend_run([[maybe_unused]] const __grid_constant__ PrefillArgs args) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -261,7 +261,7 @@ __global__ void __launch_bounds__(3 * kGroupThreads, 1)
     __syncthreads();
     if (warp_index() < 4) {
         give_up_registers<72>();
-        produce<Cache>(args, shared, length);
+        produce(args, shared, length);
     } else {
         claim_registers<216>();
         consume(args, shared, run, length);
@@ -276,9 +276,9 @@ void launch(const Queue & queue, const Grid & grid, const ListArgs & args) {
 }
 
 void launch(const Queue & queue, const Grid & grid, const PrefillArgs & args) {
-    with_cache(args, [&](auto cache, auto size) {
+    with_head_size<128>(args.head_size, [&](auto size) {
         using Aligned = char[sizeof(Shared<size / 64>) + 1024];
-        launch_with<Aligned, PrefillArgs::kSharedBytes>(queue, grid, attend_run<decltype(cache), size / 64>, args);
+        launch_with<Aligned, PrefillArgs::kSharedBytes>(queue, grid, attend_run<size / 64>, args);
     });
 }
 

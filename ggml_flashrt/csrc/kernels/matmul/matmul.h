@@ -52,6 +52,7 @@ struct MatmulArgs {
     // The kernel before is a matmul over the same groups. It has waited for all that came earlier, groups and weights
     // included, before it lets this one start.
     bool follows_matmul = false;
+    bool beside_matmul = false; // and this one reads nothing that it writes, so the two may run side by side
 
     constexpr Format format() const { return products[0].matrix.format; }
 };

@@ -130,7 +130,7 @@ __global__ void __launch_bounds__(32 * kWarps, Shape<F, kRowTiles, kColumnTiles>
         request(slab);
     }
     const Epilogue epilogue(product, expert, F::kGain);
-    pdl_wait();
+    pdl_wait_unless(args.beside_matmul);
 
     // A missing token repeats the first, and its sums are dropped.
     count = min(count - head.first, S::kColumns);

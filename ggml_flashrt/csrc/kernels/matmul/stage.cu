@@ -100,9 +100,4 @@ void launch(const Queue & queue, const Grid & grid, const StageArgs & args) {
     launch_kernel(queue, grid, args.quads() == 2 ? short_rows : long_rows, args);
 }
 
-void launch(const Queue & queue, const Grid &, const ClearArgs & args) {
-    check(cudaMemsetAsync(args.groups.counts, 0, (args.groups.experts + 1) * sizeof(int32_t), queue.stream),
-          "clearing expert groups");
-}
-
 } // namespace flashrt::batched

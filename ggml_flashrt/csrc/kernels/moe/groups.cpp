@@ -2,10 +2,6 @@
 
 namespace flashrt::batched {
 
-Grid configure(ClearArgs & args, const Device &) {
-    return args.groups.slots > 32 ? refuse("a token has more than 32 experts") : Grid{};
-}
-
 Grid configure(LogitsArgs & args, const Device &) {
     const LogitsTile tile = is_wide(args.tokens) ? kWideLogits : kNarrowLogits;
     return {{ceil_div(args.rows(), 16 * tile.expert_tiles), ceil_div(args.tokens, 8 * tile.token_tiles)},

@@ -43,13 +43,6 @@ struct Routing {
     float * weights = nullptr;
 };
 
-// Sets the counts to zero, where no router kernel does.
-struct ClearArgs {
-    Groups groups;
-};
-Grid configure(ClearArgs & args, const Device & device);
-void launch(const Queue & queue, const Grid & grid, const ClearArgs & args);
-
 // Router logits of the normed rows, to about 16 bits. It also clears the groups.
 struct LogitsArgs {
     const float * x;
@@ -60,8 +53,9 @@ struct LogitsArgs {
     float * logits;
     float * shared_logits; // of the shared expert's gate, if there is one
     bool constant;
+    int shared_rows = 1; // that the gate has
 
-    constexpr int rows() const { return groups.experts + (router.shared_gate != nullptr); }
+    constexpr int rows() const { return groups.experts + (router.shared_gate ? shared_rows : 0); }
 };
 Grid configure(LogitsArgs & args, const Device & device);
 void launch(const Queue & queue, const Grid & grid, const LogitsArgs & args);

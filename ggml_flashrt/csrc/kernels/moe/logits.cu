@@ -51,7 +51,8 @@ static __global__ void __launch_bounds__(32 * kWarps) logits_tile(const __grid_c
     const float * norm_weight = args.router.norm_weight ? args.router.norm_weight : args.norm.weight;
     const auto row = [&](int expert) {
         expert = min(first_expert + expert, args.rows() - 1);
-        return expert < experts ? matrix.row(0, expert) : args.router.shared_gate;
+        return expert < experts ? matrix.row(0, expert)
+                                : args.router.shared_gate + (expert - experts) * matrix.row_bytes;
     };
     pdl_begin(args.constant);
     if (blockIdx.y == 0 && threadIdx.x == 0 && first_expert < experts) {
@@ -152,7 +153,7 @@ static __global__ void __launch_bounds__(32 * kWarps) logits_tile(const __grid_c
                 args.logits[size_t(first_token + token) * experts + index] =
                     matrix.bias ? logit + matrix.bias[index] : logit;
             } else {
-                args.shared_logits[first_token + token] = logit;
+                args.shared_logits[(first_token + token) * args.shared_rows + index - experts] = logit;
             }
         }
     }

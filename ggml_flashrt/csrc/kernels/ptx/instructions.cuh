@@ -48,6 +48,17 @@ __device__ __forceinline__ void pdl_wait() {
     pdl_release();
 }
 
+// For a kernel that may run `beside` the one before. Its first block still waits, so that it does not end sooner. The
+// fence refreshes L1, as the wait does.
+__device__ __forceinline__ void pdl_wait_unless(bool beside) {
+    if (beside && blockIdx.x) {
+        __threadfence();
+        pdl_release();
+    } else {
+        pdl_wait();
+    }
+}
+
 // Precedes a kernel's first load of weights. Those that an earlier kernel may write must not be read ahead of the wait.
 __device__ __forceinline__ void pdl_begin(bool constant_weights) {
     if (!constant_weights) {
@@ -59,6 +70,12 @@ __device__ __forceinline__ void pdl_begin(bool constant_weights) {
 template <int kThreads>
 __device__ __forceinline__ void barrier_of() {
     asm volatile("barrier.sync 2, %0;" ::"n"(kThreads) : "memory");
+}
+
+// The same for each of up to four such groups.
+template <int kThreads>
+__device__ __forceinline__ void barrier_of(int group) {
+    asm volatile("barrier.sync %0, %1;" ::"r"(group + 2), "n"(kThreads) : "memory");
 }
 
 __device__ __forceinline__ uint32_t shared_address(const void * shared) {
@@ -87,6 +104,18 @@ __device__ __forceinline__ void copy_or_zero_async(void * shared, const void * g
     asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(shared_address(shared)),
                  "l"(global), "r"(wanted ? 16 : 0), "l"(uint64_t(eviction))
                  : "memory");
+}
+
+// The same for 4 or 8 bytes too, which go through L1.
+template <int kBytes>
+__device__ __forceinline__ void copy_unit_async(void * shared, const void * global, bool wanted, Eviction eviction) {
+    if constexpr (kBytes == 16) {
+        copy_or_zero_async(shared, global, wanted, eviction);
+    } else {
+        asm volatile("cp.async.ca.shared.global.L2::cache_hint [%0], [%1], %2, %3, %4;" ::"r"(shared_address(shared)),
+                     "l"(global), "n"(kBytes), "r"(wanted ? kBytes : 0), "l"(uint64_t(eviction))
+                     : "memory");
+    }
 }
 
 // `threads` threads copy `bytes`, rounded up to 16.

@@ -6,10 +6,10 @@
 
 namespace flashrt {
 
-constexpr int kHeadWarps = HeadsArgs::kWarps;
+constexpr int kHeadWarps = HeadsArgs::kWarps, kPairs = 2;
 
 // A lane holds kPairs pairs of each of kHeads heads. A pair is two values that RoPE turns, or else two neighbours.
-template <int kPairs, int kHeads>
+template <int kHeads>
 static __global__ void __launch_bounds__(32 * kHeadWarps) turn_heads(const __grid_constant__ BatchedHeadsArgs args) {
     const HeadsArgs::Share share = args.share(blockIdx.x * kHeadWarps + warp_index(), kHeads);
     const int which = share.which, heads = share.count;
@@ -60,7 +60,7 @@ static __global__ void __launch_bounds__(32 * kHeadWarps) turn_heads(const __gri
         const float found = warp_norm_factor(squares, size, ops.norm.eps), factor = ops.norm.weight ? found : 1.0f;
         const auto store = [&](int place, float x) {
             if (h < heads && place < size) {
-                store_head_value(ops.cache_rows, ops.cache_type, row, column + h * size + place, x);
+                store_plain_value(ops.cache_rows, row, column + h * size + place, x);
             }
         };
 #pragma unroll
@@ -73,8 +73,7 @@ static __global__ void __launch_bounds__(32 * kHeadWarps) turn_heads(const __gri
 }
 
 void launch(const Queue & queue, const Grid & grid, const BatchedHeadsArgs & args) {
-    const auto narrow = args.warp_heads() == 1 ? turn_heads<2, 1> : turn_heads<2, HeadsArgs::kMostHeads>;
-    launch_kernel(queue, grid, args.has_wide_heads() ? turn_heads<kMaxHeadSize / 64, 1> : narrow, args);
+    launch_kernel(queue, grid, args.warp_heads() == 1 ? turn_heads<1> : turn_heads<HeadsArgs::kMostHeads>, args);
 }
 
 } // namespace flashrt

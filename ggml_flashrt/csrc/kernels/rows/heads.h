@@ -1,4 +1,4 @@
-// Q/K norm, RoPE and the KV store. A warp takes a few heads of one token.
+// Head norms, RoPE, rotations and the KV store. A warp takes a few heads of one token.
 #pragma once
 
 #include <algorithm>
@@ -11,10 +11,8 @@ namespace flashrt {
 struct HeadsArgs : HeadsPlan {
     static constexpr int kWarps = 4, kMostHeads = 4;
 
-    constexpr bool has_wide_heads() const {
-        return std::max({ops[0].head_size, ops[1].head_size, ops[2].head_size}) > 128;
-    }
-    constexpr int warp_heads() const { return tokens > 128 && !has_wide_heads() ? kMostHeads : 1; }
+    constexpr int widest() const { return std::max({ops[0].head_size, ops[1].head_size, ops[2].head_size}); }
+    constexpr int warp_heads() const { return tokens > 128 && is_plain() ? kMostHeads : 1; }
 
     // Each projection's heads are cut into shares of `size`. One past the last has no heads.
     struct Share {
@@ -35,6 +33,7 @@ Grid configure(HeadsArgs & args, const Device & device);
 struct ExactHeadsArgs : HeadsArgs {};
 void launch(const Queue & queue, const Grid & grid, const ExactHeadsArgs & args);
 
+// For plain heads only.
 struct BatchedHeadsArgs : HeadsArgs {};
 void launch(const Queue & queue, const Grid & grid, const BatchedHeadsArgs & args);
 

@@ -62,6 +62,11 @@ __device__ __forceinline__ float sigmoid(float x) {
     return reciprocal(1.0f + __expf(-x));
 }
 
+// One stage of Hadamard's transform, between lanes that lie `apart`.
+__device__ __forceinline__ float rotate_lanes(float x, int apart) {
+    return __shfl_xor_sync(kAllLanes, x, apart) + (threadIdx.x & apart ? -x : x);
+}
+
 __device__ __forceinline__ float apply(const Affine & affine, float x) {
     return fmaf(x, affine.factor, affine.offset);
 }

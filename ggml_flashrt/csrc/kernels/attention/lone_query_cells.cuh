@@ -1,0 +1,149 @@
+// How the kernels for a lone query get the cache into shared memory.
+#pragma once
+
+#include "kernels/attention/cache_types.cuh"
+#include "kernels/attention/lone_query.h"
+
+namespace flashrt::attention {
+
+// One column of the mask, and its cell.
+struct Column {
+    uint16_t mask_bits = 0xfc00;
+    int cell = 0;
+
+    __device__ Column(const LoneQueryArgs & args, int index, bool present) {
+        if (present) {
+            mask_bits = __ldcg(args.mask + index);
+            cell = args.rows ? __ldcg(args.rows + index) : index;
+        }
+    }
+
+    __device__ float mask() const { return __half2float(__ushort_as_half(mask_bits)); }
+    __device__ bool visible() const { return mask_bits != 0xfc00; }
+};
+
+// The token's own K and V heads in their cache's type, which are not yet in the cache.
+template <int kHeadSize>
+using FreshHeads = uint4[2][kHeadSize / 8];
+
+// What a buffer makes of the cache.
+enum class Cells {
+    f16,      // pieces of eight values, from an F16 cache
+    expanded, // the same from any type. A cell lands as it is stored, and is then rewritten in place
+    stored,   // a quantized cache as it is, with rows that spread the banks
+};
+
+template <Cells kKind, int kHeadSize, int kCells>
+using CellRows = uint4[kCells][kKind == Cells::stored ? kHeadSize / 16 + 1 : kHeadSize / 8];
+
+// A warp's own copy of kCells cells of K or V. Lane r holds the column of row r. Hidden cells are zeros.
+template <Cells kKind, int kHeadSize, int kCells>
+class CellBuffer {
+public:
+    using Rows = CellRows<kKind, kHeadSize, kCells>;
+
+    // `side` is 0 for K and 1 for V.
+    __device__ CellBuffer(const LoneQueryArgs & args, int side, int kv_head, Rows & rows,
+                          const FreshHeads<kHeadSize> & fresh)
+        : rows_(rows), fresh_(fresh[side]), args_(args), type_((side ? args.v : args.k).type),
+          reader_(side ? args.v : args.k, 0, kv_head, threadIdx.x % (kKind == Cells::f16 ? kRowLanes : 32), kUnit) {
+        const int64_t * stored = args.unfinished.ops[1 + side].cache_rows;
+        fresh_cell_ = stored ? __ldcg(stored) - args.first_rows[side] : -1;
+    }
+
+    __device__ uint4 & piece(int row, int index) const { return rows_[row][index ^ row % 8]; }
+
+    // A buffer that the whole warp cannot see is left as it is, unless it is `stored`.
+    __device__ __forceinline__ void request(const Column & column, bool wanted = true) const {
+        const int lane = threadIdx.x % 32;
+        __syncwarp();
+        if (kKind == Cells::stored ? wanted : __any_sync(kAllLanes, column.visible())) {
+            const int mine = column.visible() && !is_fresh(column) ? max(column.cell, 0) : -1;
+            const Eviction eviction = args_.streams ? Eviction::first : Eviction::normal;
+            const int units = kKind == Cells::f16 ? kPieces : kHeadSize / 32 * cache_block_bytes(type_) / kUnit;
+#pragma unroll(kKind == Cells::f16 ? kCells : 8)
+            for (int first = 0; first < kCells; first += kKind == Cells::f16 ? 32 / kRowLanes : 1) {
+                const int row = first + (kKind == Cells::f16 ? lane / kRowLanes : 0);
+                const int cell = __shfl_sync(kAllLanes, mine, row);
+#pragma unroll
+                for (int further = 0; further < kPieces; further += 32) {
+                    if constexpr (kKind == Cells::f16) {
+                        reader_.copy_or_zero(&piece(row, lane % kRowLanes + further), cell, eviction, further);
+                    } else if (lane + further < units) {
+                        reader_.copy_or_zero<kUnit>(bytes_of(row) + (lane + further) * kUnit, cell, eviction, further);
+                    }
+                }
+            }
+        }
+        commit_copies();
+    }
+
+    // Waits for the last request but one.
+    __device__ __forceinline__ void land(const Column & column) const {
+        const int lane = threadIdx.x % 32;
+        await_copies<1>();
+        __syncwarp();
+        for (uint32_t rows = __ballot_sync(kAllLanes, lane < kCells && is_fresh(column)); rows; rows &= rows - 1) {
+            const int row = __ffs(rows) - 1;
+#pragma unroll
+            for (int index = lane; index < int(std::extent_v<Rows, 1>); index += 32) {
+                (kKind == Cells::f16 ? piece(row, index) : rows_[row][index]) = fresh_[index];
+            }
+        }
+        __syncwarp();
+        if constexpr (kKind == Cells::expanded) {
+            if (__any_sync(kAllLanes, column.visible())) {
+                expand();
+            }
+        }
+    }
+
+private:
+    static constexpr int kPieces = kHeadSize / 8, kRowLanes = kPieces < 32 ? kPieces : 32;
+    static constexpr int kUnit = kKind == Cells::f16 ? 16 : head_unit_bytes(kHeadSize);
+
+    __device__ char * bytes_of(int row) const { return reinterpret_cast<char *>(rows_[row]); }
+
+    __device__ bool is_fresh(const Column & column) const {
+        return column.visible() && max(column.cell, 0) == fresh_cell_;
+    }
+
+    __device__ __forceinline__ void expand() const {
+        constexpr int kTurns = kCells * kPieces / 32, kTogether = kTurns < 4 ? kTurns : 4;
+        const int lane = threadIdx.x % 32;
+        const bool narrows = type_ == GGML_TYPE_BF16 && args_.splitting.form != Splitting::vector_bf16;
+#pragma unroll 1
+        for (int first = 0; first < kTurns; first += kTogether) {
+            const auto row_of = [&](int i) { return first * 32 / kPieces + (32 * i + lane) / kPieces; };
+            const auto index_of = [&](int i) { return (32 * i + lane) % kPieces; };
+            uint4 pieces[kTogether];
+            if (cache_block_bytes(type_) < 64) {
+#pragma unroll
+                for (int i = 0; i < kTogether; ++i) {
+                    pieces[i] = CacheCodes(type_, 8 * index_of(i)).piece(bytes_of(row_of(i)));
+                }
+            } else {
+#pragma unroll
+                for (int i = 0; i < kTogether; ++i) {
+                    pieces[i] = rows_[row_of(i)][index_of(i)];
+                    pieces[i] = narrows ? bf16_to_f16(pieces[i]) : pieces[i];
+                }
+            }
+            __syncwarp();
+#pragma unroll
+            for (int i = 0; i < kTogether; ++i) {
+                piece(row_of(i), index_of(i)) = pieces[i];
+            }
+        }
+        __syncwarp();
+    }
+
+    Rows & rows_;
+    const uint4 * fresh_;
+    const LoneQueryArgs & args_;
+    CacheType type_;
+    CacheReader reader_;
+    int fresh_cell_;
+};
+
+} // namespace flashrt::attention

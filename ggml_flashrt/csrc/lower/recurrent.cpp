@@ -1,0 +1,89 @@
+#include "lower/families.h"
+
+namespace flashrt::recurrent {
+
+// The norm and the gate, as a row program.
+static RowsPlan ending(const MixerArgs & args) {
+    const Slab & gate = args.inputs[RecurrentPlan::gate];
+    const RowOperand gates{gate.data, args.columns(), gate.stride};
+    RowsPlan rows{args.tokens * args.columns(), args.norm_width, args.out};
+    const bool gates_first = args.kind == RecurrentPlan::mamba;
+    const auto add_gate = [&] {
+        rows.add({RowStep::load, gates});
+        rows.add({RowStep::silu});
+        rows.add({RowStep::mul});
+    };
+    rows.add({RowStep::load, rows.whole(args.read)});
+    if (gates_first) {
+        add_gate();
+    }
+    rows.add_norm(args.out_norm.eps);
+    rows.add({RowStep::mul, {args.out_norm.weight, args.norm_weights}});
+    if (!gates_first) {
+        add_gate();
+    }
+    rows.overwrites_operand = args.overwrites_gate;
+    return rows;
+}
+
+// The router's kernel takes the precise products: both at once, if they have one format.
+static void add_precise(Lowering & to, const MixerArgs & args, float * const * outs) {
+    for (int i = RecurrentPlan::rate; i < RecurrentPlan::kInputs; ++i) {
+        if (const Weights & matrix = args.matrices[i]; args.is_precise(i)) {
+            batched::LogitsArgs logits{args.x, args.tokens, args.norm, {matrix}, {matrix.rows}, outs[i]};
+            logits.groups.counts = to.scratch.take<int32_t>(matrix.rows + 1);
+            logits.constant = args.constant;
+            if (i == RecurrentPlan::rate && args.is_precise(i + 1) && args.matrices[i + 1].format == matrix.format) {
+                logits.router.shared_gate = args.matrices[++i].data;
+                logits.shared_rows = args.matrices[i].rows;
+                logits.shared_logits = outs[i];
+            }
+            to.add(logits);
+        }
+    }
+}
+
+static void add_products(Lowering & to, MixerArgs & args) {
+    Projections products{args.tokens, args.x, args.norm, nullptr, args.constant};
+    for (int i = 0; i < RecurrentPlan::kInputs; ++i) {
+        const Weights & matrix = args.matrices[i];
+        products.matrices[i] = args.is_precise(i) ? Weights{} : matrix;
+        args.inputs[i] = {products.outs[i] = to.scratch.take<float>(size_t(args.tokens) * matrix.rows), matrix.rows};
+    }
+    add_precise(to, args, products.outs);
+    args.tokens == 1 ? one_token::project(to, products) : batched::project(to, products);
+}
+
+void lower(Lowering & to, const RecurrentPlan & plan) {
+    MixerArgs args{plan};
+    for (const StateRows & rows : {plan.history, plan.state}) {
+        if (rows.zeroed) {
+            to.add(ZeroArgs{rows.zeroed, rows.width * sizeof(float)});
+        }
+    }
+    const bool saves = plan.sequences > 1 || plan.overwrites_sources;
+    if (saves) {
+        args.moved = to.scratch.take<float>(size_t(plan.sequences) * plan.state.width);
+        const SaveArgs save =
+            to.add(SaveArgs{args, to.scratch.take<int32_t>(plan.sequences),
+                            plan.gathered ? nullptr : to.scratch.take<float>(plan.sequences * plan.history.width)});
+        args.sources = save.saved_sources;
+        args.gathered = plan.gathered ? plan.gathered : save.saved_history;
+    }
+    if (plan.x) {
+        add_products(to, args);
+    }
+    args.early = plan.constant && (plan.x || !saves);
+    unsigned * const readers = to.scratch.counters();
+    if (plan.kind == RecurrentPlan::delta_net && plan.norm_width == ShortArgs::kColumns &&
+        to.try_add(ShortArgs{args, readers})) {
+        return;
+    }
+    args.read = to.scratch.take<float>(size_t(plan.tokens) * plan.columns());
+    if (!to.try_add(ShortArgs{args, readers})) {
+        to.add(ScanArgs{to.add(ConvolveArgs{args, to.scratch.take<float>(size_t(plan.tokens) * plan.channels())})});
+    }
+    lower_rows(to, ending(args));
+}
+
+} // namespace flashrt::recurrent
