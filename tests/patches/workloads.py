@@ -43,12 +43,17 @@ class Session:
             llama.llama_batch_ext_set_pos(batch, index, ctypes.byref(llama.llama_pos(positions[sequence])))
             llama.llama_batch_ext_set_output_logits(batch, index, True)
             positions[sequence] += 1
+        return self.process(batch, len(sequences))
+
+    def process(self, batch, rows):
+        """Runs and frees a batch, all of whose `rows` are outputs."""
+        llama = self.llama
         status = llama.llama_process(self.handle, llama.LLAMA_PROCESS_TYPE_DECODE, batch)
         llama.llama_batch_ext_free(batch)
         assert status in (0, NO_SLOT)
         digest = None
         if status == 0:
-            logits = np.ctypeslib.as_array(llama.llama_get_logits(self.handle), (len(sequences), self.n_vocab))
+            logits = np.ctypeslib.as_array(llama.llama_get_logits(self.handle), (rows, self.n_vocab))
             assert np.isfinite(logits).all()
             digest = hashlib.sha256(logits).hexdigest()
         cached = [(llama.llama_memory_seq_pos_min(self.memory, s), self.length(s)) for s in range(SEQUENCES)]
@@ -57,6 +62,13 @@ class Session:
 
     def remove(self, sequence, start=-1, end=-1):
         assert self.llama.llama_memory_seq_rm(self.memory, sequence, start, end)
+
+    def save(self, sequence, flags=0):
+        size = self.llama.llama_state_seq_get_size_ext(self.handle, sequence, flags)
+        state = (ctypes.c_uint8 * size)()
+        assert self.llama.llama_state_seq_get_data_ext(self.handle, state, size, sequence, flags) == size
+        self.trace.append([size, hashlib.sha256(state).hexdigest()])
+        return state
 
 
 def prefill(session):
@@ -135,10 +147,7 @@ def save(session):
     for _ in range(200):
         session.decode([0, 1, 2])
     for sequence in range(4):
-        size = session.llama.llama_state_seq_get_size(session.handle, sequence)
-        state = (ctypes.c_uint8 * size)()
-        assert session.llama.llama_state_seq_get_data(session.handle, state, size, sequence) == size
-        session.trace.append([size, hashlib.sha256(state).hexdigest()])
+        session.save(sequence)
 
 
 def cases(llama):
