@@ -18,8 +18,8 @@ _CODE_RMS = 2.8  # as in trained weights, where a group's largest value maps to 
 _TWO_LEVEL_RMS = 200 * _CODE_RMS  # block scales then reach the top binade, as those of real files do
 _SCALED_RMS = {"NVFP4": _TWO_LEVEL_RMS, "F8_E4M3": 64.0}  # of the stored values, which a `.scale` brings down
 _INPUT_SCALE = 0.01
-# Where a block has its F16 scales, and their ratios. Q4_K's second one centres its unsigned codes.
-_K_SCALES = {"Q4_K": (0, [1.0, 7.5]), "Q6_K": (208, [1.0])}
+# Where a block has its F16 scales, and their ratios. A second one centres unsigned codes.
+_K_SCALES = {"Q4_K": (0, [1.0, 7.5]), "Q5_K": (0, [1.0, 15.5]), "Q6_K": (208, [1.0])}
 _NORMAL_QUANTILES = np.array([NormalDist().inv_cdf((index + 0.5) / 256) for index in range(256)])
 
 
