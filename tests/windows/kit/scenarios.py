@@ -2,20 +2,17 @@
 
 import ctypes
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from threading import Barrier
 
 import numpy as np
 
-from ggml_flashrt.host.binding import captured_log, load_binding, load_model
+from ggml_flashrt.host.binding import captured_log, load_binding
 from kit.adapters import Adapters
+from kit.chat import EACH_FORM, Chat, same
 from kit.rpc_server import ggml, remote_device
-from kit.worker import on_cpu, text
-
-# The host runs a batch directly, captures the second of its shape as a CUDA graph, and replays the rest.
-EACH_FORM = (1, 1, 1, 1, 9, 9, 9, 135)
+from kit.worker import on_cpu
 
 
 @dataclass(frozen=True)
@@ -30,53 +27,12 @@ class Host:
         self.files, self.build = files, build
         self.llama = load_binding(build)
 
-    @contextmanager
     def chat(self, path, loading=None, **settings):
-        with load_model(self.llama, path, **loading or {}) as model, Chat.open(model, **settings) as chat:
-            yield chat
-
-
-class Chat:
-    """One sequence, in which a token depends only on its position."""
-
-    def __init__(self, model, context):
-        self.model, self.context = model, context
-        self.memory = model.llama.llama_get_memory(context.handle)
-
-    @classmethod
-    @contextmanager
-    def open(cls, model, **settings):
-        defaults = {"n_ctx": 2048, "n_batch": 1024, "n_ubatch": 1024, "n_threads": 1, "n_threads_batch": 1}
-        with model.context(**defaults | settings) as context:
-            yield cls(model, context)
-
-    def feed(self, *batches):
-        rows = []
-        for count in batches:
-            tokens = text(0, self.model.n_vocab)[self.context.positions[0] :][:count]
-            rows.append(self.context.decode(tokens.tolist()).copy())
-        return np.concatenate(rows)
-
-    def drop(self, start, count=None):
-        """Remove tokens from `start` on, or only `count` of them, and close the gap."""
-        llama, length = self.model.llama, self.context.positions[0]
-        end = start + count if count else length
-        assert llama.llama_memory_seq_rm(self.memory, 0, start, end)
-        llama.llama_memory_seq_add(self.memory, 0, end, -1, start - end)
-        self.context.positions[0] -= end - start
-
-    def again(self, *batches):
-        self.model.llama.llama_memory_clear(self.memory, True)
-        self.context.positions.clear()
-        return self.feed(*batches)
+        return Chat.load(self.llama, path, loading, **settings)
 
 
 def play(scenario, files, build):
     return np.concatenate(scenario(Host(files, build)))
-
-
-def _same(one, other):
-    return one.tobytes() == other.tobytes()
 
 
 def adapters_on_and_off(host):
@@ -86,14 +42,14 @@ def adapters_on_and_off(host):
             adapters.switch(chat.context, lora, vector)
             runs.append(chat.again(*EACH_FORM))
     assert len({run.tobytes() for run in runs[:-1]}) == 4, "an adapter changed nothing"
-    assert _same(runs[0], runs[-1]), "an adapter left a trace"
+    assert same(runs[0], runs[-1]), "an adapter left a trace"
     return runs
 
 
 def twenty_repeats(host):
     with host.chat(host.files.moe) as chat:
         runs = [chat.again(*EACH_FORM) for _ in range(20)]
-    assert all(_same(runs[0], run) for run in runs), "a repeat differs"
+    assert all(same(runs[0], run) for run in runs), "a repeat differs"
     return runs[:1]
 
 
@@ -111,7 +67,7 @@ def one_model_after_another(host):
     for path in (host.files.dense, host.files.moe, host.files.dense):
         with host.chat(path) as chat:
             runs.append(chat.feed(*EACH_FORM, 1, 1))
-    assert _same(runs[0], runs[-1]), "the second load differs"
+    assert same(runs[0], runs[-1]), "the second load differs"
     return runs
 
 
@@ -129,7 +85,7 @@ def two_threads(host):
     with host.chat(host.files.moe) as one, Chat.open(one.model) as other, ThreadPoolExecutor(2) as pool:
         together = list(pool.map(in_step, (one, other), orders))
         for rows, batches in zip(together, orders, strict=True):
-            assert _same(rows, one.again(*batches)), "the other thread changed the logits"
+            assert same(rows, one.again(*batches)), "the other thread changed the logits"
     return together
 
 
