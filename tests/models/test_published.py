@@ -71,7 +71,7 @@ def test_four_layers_and_the_tiny_form_have_every_kind_of_layer(name):
         assert set(cut.layer_kinds) == set(full.layer_kinds)
 
 
-@pytest.mark.parametrize("kind", ["Q4_K", "Q6_K", "MXFP4"])
+@pytest.mark.parametrize("kind", ["Q4_K", "Q5_K", "Q6_K", "MXFP4"])
 def test_random_blocks_have_their_intended_size(kind):
     (data, *_) = RandomWeights(PUBLISHED["qwen3-30b"]).chunks(Weight("w", kind, (4096, 64), "matrix", 0.002))
     values = quants.dequantize(data, GGMLQuantizationType[kind])
