@@ -27,9 +27,9 @@ def fitting_preset(free_device_bytes: int) -> str:
     return SMALLEST
 
 
-def preset_model(name: str, layers: int | None = None) -> Path:
+def preset_model(name: str, layers: int | None = None, draft_block: bool = False) -> Path:
     """The preset's GGUF in the cache, written on first use."""
-    preset = replace(ALL_PRESETS[name], layers=layers or ALL_PRESETS[name].layers)
+    preset = replace(ALL_PRESETS[name], layers=layers or ALL_PRESETS[name].layers, draft_block=draft_block)
     path = _cached_path(name, preset)
     with locked(path):
         if not path.exists():

@@ -8,14 +8,21 @@ from ggml_flashrt.bench.plot import can_plot
 from ggml_flashrt.bench.runner import measure, peak_bandwidth
 from ggml_flashrt.bench.sweeps import Sweep, batched_sweep, depth_sweep, prefill_sweep, summary_sweep
 from ggml_flashrt.bench.tables import describe_floor, describe_model, format_tables, printable
-from ggml_flashrt.checks.identity.cases import COMPARE_CASES, QUICK_CASES
+from ggml_flashrt.checks.identity.cases import COMPARE_CASES, QUICK_CASES, Case, resize
 from ggml_flashrt.checks.identity.check import IdentityOptions, check_identity
 from ggml_flashrt.checks.identity.verdict import format_results
 from ggml_flashrt.checks.preset_model import fitting_preset, preset_model
 from ggml_flashrt.checks.report import make_report, write_progress, write_report
 from ggml_flashrt.checks.soundness import check_sound_model
 from ggml_flashrt.cli.entry import conclude
-from ggml_flashrt.cli.model_options import PRESET, PRESETS_EPILOG, cache_options, layers_option
+from ggml_flashrt.cli.model_options import (
+    DEPTH,
+    PRESETS_EPILOG,
+    cache_options,
+    chosen_models,
+    layers_option,
+    preset_option,
+)
 from ggml_flashrt.cli.options import (
     NO_GPU,
     PATH,
@@ -27,7 +34,7 @@ from ggml_flashrt.cli.options import (
 )
 from ggml_flashrt.console import notice
 from ggml_flashrt.errors import UserError
-from ggml_flashrt.host.kv_cache import KvCache
+from ggml_flashrt.host.kv_cache import F16_CACHE, KvCache
 from ggml_flashrt.host.rig import Rig
 from ggml_flashrt.models.inspect import Model, check_model
 from ggml_flashrt.models.outline import layer_count, main_types
@@ -44,10 +51,11 @@ def html_file(context: click.Context, parameter: click.Parameter, path: Path | N
 
 @click.command(epilog=PRESETS_EPILOG)
 @click.option("-m", "--model", "path", type=PATH, help="A GGUF. By default a random-weight preset that fits.")
-@click.option("--preset", type=PRESET, metavar="NAME", help="Use this preset, which is written to the cache.")
+@preset_option
 @layers_option
 @click.option("--against", "other", type=PATH, metavar="OTHER", help="Time stock on this GGUF, which you serve today.")
 @cache_options
+@click.option("--depth", type=DEPTH, metavar="N", help="Compare and time one token behind N cached ones.")
 @click.option("--quick", is_flag=True, help="Compare fewer positions, time fewer runs, and skip the prefill sweep.")
 @click.option("--summary", is_flag=True, help="Time only one short sweep: one token, 8 sequences and prefill.")
 @click.option(
@@ -67,6 +75,7 @@ def compare(
     layers: int | None,
     other: Path | None,
     cache: KvCache,
+    depth: int | None,
     quick: bool,
     summary: bool,
     report: Path | None,
@@ -76,12 +85,12 @@ def compare(
     """Prove that FlashRT gives stock's logits, then print the speed of both."""
     if report and options.json and report.resolve() == options.json.resolve():
         raise UserError(f"--report and --json both name {report}; give each a file of its own.")
-    if path and (preset or layers):
-        raise UserError("--preset and --layers make a model of their own; give them without -m.")
+    if summary and depth is not None:
+        raise UserError("--summary has a fixed depth; give --depth with --quick instead.")
     if other and not (path or preset):
         raise UserError("--against needs the model that would replace it; give -m MODEL.")
     against = check_model(other) if other else None
-    model = check_model(preset_model(preset, layers)) if preset else check_sound_model(path) if path else None
+    model = check_sound_model(*chosen_models([path] if path else [], preset, layers)) if path or preset else None
     if model and against and model.architecture != against.architecture:
         notice(f"{other} is a {against.architecture} model, and the other a {model.architecture} one.")
     if report and not can_plot():
@@ -93,15 +102,16 @@ def compare(
         model = check_model(preset_model(preset, layers))
     name = preset or model.files[0].name
     title = printable(describe_model(f"{name} with {layers} layers" if layers else name, has_random_weights(model)))
+    title += f", {cache} cache" * (cache != F16_CACHE) + (f", depth {depth:,}" if depth else "")
 
-    cases = COMPARE_CASES if devices and not quick else QUICK_CASES
+    cases = choose_cases(quick or not devices, depth)
     results = check_identity(rig, model, cases, IdentityOptions(expect=expect, serial=serial, cache=cache))
     click.echo(f"\n{title} on {devices[0].name if devices else 'the CPU'}\n\n{format_results(results)}\n")
 
     comparison = Comparison(title, results, peak_bandwidth(), against=printable(other.name) if other else None)
     comparison.note = _why_no_speed(comparison, bool(devices))
     known = _describe(model, comparison) | {"preset": preset, "cache": cache}
-    sweeps = [summary_sweep()] if summary else choose_sweeps(quick, bool(report))
+    sweeps = [summary_sweep()] if summary else choose_sweeps(quick, bool(report), depth)
     failure = None
     try:
         for sweep in [] if comparison.note else sweeps:
@@ -122,9 +132,14 @@ def compare(
         conclude(comparison.identical)
 
 
-def choose_sweeps(quick: bool, plots: bool) -> list[Sweep]:
-    """Each caches about 8,192 tokens at most, which fit in the headroom that a preset leaves."""
-    sweeps = [depth_sweep([0, 2048, 4096, 6144, 8192] if plots else [0, 4096], repetitions=2 if quick else 5)]
+def choose_cases(quick: bool, depth: int | None) -> list[Case]:
+    return [resize(case, None, depth) if case.step == 1 else case for case in (QUICK_CASES if quick else COMPARE_CASES)]
+
+
+def choose_sweeps(quick: bool, plots: bool, depth: int | None = None) -> list[Sweep]:
+    """With no `depth`, each caches about 8,192 tokens at most, which fit in the headroom that a preset leaves."""
+    depths = [depth] if depth is not None else [0, 2048, 4096, 6144, 8192] if plots else [0, 4096]
+    sweeps = [depth_sweep(depths, repetitions=2 if quick else 5)]
     if plots:
         sweeps.append(batched_sweep([1, 2, 4, 8, 16, 32], prompt=128, generated=128, context=8192))
     if not quick:

@@ -1,5 +1,6 @@
 """The command of harness/logit_identity.py."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import click
@@ -10,7 +11,7 @@ from ggml_flashrt.checks.identity.verdict import format_results
 from ggml_flashrt.checks.report import write_progress, write_report
 from ggml_flashrt.checks.soundness import check_sound_model
 from ggml_flashrt.cli.entry import conclude
-from ggml_flashrt.cli.model_options import cache_options
+from ggml_flashrt.cli.model_options import DEPTH, cache_options, chosen_models, layers_option, preset_option
 from ggml_flashrt.cli.options import NO_GPU, PATH, CheckOptions, check_options, expect_option, serial_option
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.host.kv_cache import KvCache
@@ -18,13 +19,15 @@ from ggml_flashrt.text import read_text_file
 
 
 @click.command(epilog=f"Cases: {', '.join(CASES)}.")
-@click.option("-m", "--model", "paths", type=PATH, multiple=True, required=True, help="A GGUF. May be repeated.")
+@click.option("-m", "--model", "paths", type=PATH, multiple=True, help="A GGUF. May be repeated.")
+@preset_option
+@layers_option
 @click.option("-f", "--file", type=PATH, help="UTF-8 text to read instead of the built-in text; repeated if short.")
 @click.option("--suite", "suites", type=click.Choice(SUITES), multiple=True, help="By default all but long.")
 @click.option("--case", "names", type=click.Choice(list(CASES)), metavar="CASE", multiple=True, help="See below.")
 @click.option("--quick", is_flag=True, help="Run four short cases.")
 @click.option("--positions", type=click.IntRange(1, 2**24), metavar="N", help="Compare N positions in each case.")
-@click.option("--depth", type=click.IntRange(0, 2**24), metavar="N", help="Prefill N tokens before each case.")
+@click.option("--depth", type=DEPTH, metavar="N", help="Prefill N tokens before each case.")
 @click.option("--bisect", is_flag=True, help="After a mismatch, find the window that causes it.")
 @cache_options
 @serial_option
@@ -32,7 +35,9 @@ from ggml_flashrt.text import read_text_file
 @check_options
 def logit_identity(
     options: CheckOptions,
-    paths: tuple[Path, ...],
+    paths: Sequence[Path],
+    preset: str | None,
+    layers: int | None,
     file: Path | None,
     suites: tuple[str, ...],
     names: tuple[str, ...],
@@ -49,6 +54,7 @@ def logit_identity(
         raise UserError("--quick chooses its own cases; to shorten a suite or a case, give --positions instead.")
     chosen = select_cases(suites, names) or (QUICK_CASES if quick else DEFAULT_CASES)
     cases = [resize(case, positions, depth) for case in chosen]
+    paths = chosen_models(paths, preset, layers)
     models = [check_sound_model(path) for path in paths]
     identity = IdentityOptions(read_text_file(file) if file else None, expect, bisect, serial, cache)
     rig = options.open_rig()

@@ -1,11 +1,15 @@
-"""Options that choose a preset's size and the cache's types."""
+"""Options that choose a preset, its size and the cache's types."""
 
 import functools
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import click
 
+from ggml_flashrt.checks.preset_model import preset_model
 from ggml_flashrt.cli.options import Callback
+from ggml_flashrt.errors import UserError
 from ggml_flashrt.host.kv_cache import CACHE_TYPES, KvCache
 from ggml_flashrt.models.published import ALL_PRESETS
 
@@ -22,6 +26,21 @@ layers_option = click.option(
     metavar="N",
     help="Give the preset N layers. Four are enough for every kind of layer that it has.",
 )
+preset_option = click.option(
+    "--preset", type=PRESET, metavar="NAME", help="Use this preset, which is written to the cache."
+)
+DEPTH = click.IntRange(0, 2**24)
+
+
+def chosen_models(
+    paths: Sequence[Path], preset: str | None, layers: int | None, draft_block: bool = False
+) -> Sequence[Path]:
+    """The files of -m, or else that of --preset."""
+    if paths and (preset or layers):
+        raise UserError("--preset and --layers make a model of their own; give them without -m.")
+    if not (paths or preset):
+        raise UserError("there is no model to run; give -m MODEL or --preset NAME.")
+    return [preset_model(preset, layers, draft_block)] if preset else paths
 
 
 def cache_options(command: Callback) -> Callback:

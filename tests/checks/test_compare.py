@@ -108,6 +108,15 @@ def test_a_cut_preset_that_gains_nothing_passes_and_says_so(compare, gpu, write_
     assert [len(row["stock"]["runs"]) for row in report["rows"]] == [2] * 4
 
 
+@pytest.mark.usefixtures("gpu")
+def test_one_token_is_compared_and_timed_at_a_depth_with_a_cache_type(compare, tiny_model):
+    done, report, page = compare("-m", tiny_model("llama"), "--depth", 600, "-ctk", "q4_0", "-ctv", "bf16")
+    assert done.returncode == 0
+    assert [case["case"]["depth"] for case in report["cases"]] == [600, 600, 0, 0]
+    assert " -d 600 " in (command := " ".join(report["commands"][0])) and command.endswith("-ctk q4_0 -ctv bf16")
+    assert all("q4_0 and bf16 cache, depth 600" in text for text in (done.stdout, page.text))
+
+
 def test_stock_is_timed_on_the_other_file(compare, gpu, write_program, tmp_path):
     model = tmp_path / "new.gguf"
     synthesize(replace(PRESETS["llama-tiny"], layers=1, width=64, ffn_width=64), model)
@@ -130,6 +139,7 @@ def test_stock_is_timed_on_the_other_file(compare, gpu, write_program, tmp_path)
         ("--preset llama-tiny --against b.gguf", "cannot read b.gguf"),
         ("--preset nemotron-30b --layers 2", "3 kinds of layer"),
         ("-ctk q3", "q8_0"),
+        ("--summary --depth 9", "fixed depth"),
     ],
 )
 @pytest.mark.usefixtures("empty_cache")

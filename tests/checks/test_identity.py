@@ -6,10 +6,12 @@ from dataclasses import replace
 
 import pytest
 
+from ggml_flashrt.cache import CACHE_VARIABLE
 from ggml_flashrt.checks.identity.cases import CASES
 from ggml_flashrt.checks.identity.job import Job
 from ggml_flashrt.checks.identity.worker import trace_case
 from ggml_flashrt.host.binding import load_model
+from ggml_flashrt.host.build import PREBUILT_VARIABLE
 from ggml_flashrt.host.probe import Probe
 from ggml_flashrt.models.inspect import check_model
 
@@ -183,3 +185,14 @@ class TestPlantedFaults:
     def test_the_users_text_is_what_is_read(self, identity, tmp_path):
         (tmp_path / "text").write_text("Hi.")
         assert identity("-f", tmp_path / "text")[1][0]["tokens_hash"] != identity()[1][0]["tokens_hash"]
+
+
+def test_a_cut_preset_is_compared_at_a_depth(run, host, tmp_path):
+    words = "--preset qwen35-27b-tiny --layers 2 --case decode --positions 3 --depth 40 -ctk bf16 -ctv q4_0"
+    places = {CACHE_VARIABLE: tmp_path, PREBUILT_VARIABLE: host.root}
+    done = run("logit_identity.py", *words.split(), "--json", tmp_path / "r", **places)
+    assert done.returncode == 0, done.stderr
+    (case,) = json.loads((tmp_path / "r").read_text())["cases"]
+    assert (case["equal_positions"], case["case"]["depth"], case["model"][:15]) == (3, 40, "qwen35-27b-tiny")
+    done = run("logit_identity.py", **places)
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1) and "--preset" in done.stderr
