@@ -10,6 +10,7 @@ from ggml_flashrt.models.metadata import integer
 
 LONG_PROMPT = 4096  # beyond this, requests get fewer as prompts get longer
 FEWEST_REQUESTS = 3
+PERIOD = 64  # tokens, of a text that repeats
 CONTEXT_STEP = 256  # the host pads each slot's context to this
 
 
@@ -20,6 +21,8 @@ class Load:
     generated: int
     warmups: int
     requests: int  # of all clients together
+    drafter: str = ""  # what drafts the server's tokens, if anything does
+    repeating: bool = False  # the prompt ends in a passage that repeats, and the answer must go on repeating it
 
     @property
     def tokens(self) -> int:
@@ -60,7 +63,7 @@ def require_fit(model: Model, sweep: Sweep) -> None:
     if 0 < context <= longest.tokens:
         raise UserError(
             f"the model's context of {context:,} cannot hold {longest.length:,} + {longest.generated:,} tokens; "
-            "give smaller --lengths, --client-length or -n."
+            "give shorter prompts or a smaller -n."
         )
 
 

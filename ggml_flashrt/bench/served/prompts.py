@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import cycle, islice
 
-from ggml_flashrt.bench.served.loads import Load
+from ggml_flashrt.bench.served.loads import PERIOD, Load
 from ggml_flashrt.host.server import request_json
 from ggml_flashrt.text import code_text, mixed_text
 
 CHARACTERS_A_TOKEN = 6  # a text that falls short is repeated
+PASSAGE_CHARACTERS = 4096  # any tokenizer finds a period of different tokens in these
 PASSAGE_MARK = "<<passage>>"
 QUESTION = f"Here are excerpts from Python's manual and library.\n\n{PASSAGE_MARK}\n\nExplain them to a new programmer."
 
@@ -41,7 +42,12 @@ def make_prompts(url: str, loads: Sequence[Load]) -> dict[Load, list[list[int]]]
             tokenize(head, start=True, special=True), tokenize(mixed_text()[:characters]), tokenize(tail, special=True)
         ),
     )
-    return {
-        load: [sources[index % 2].prompt(index // 2, load.length) for index in range(load.warmups + load.requests)]
-        for load in loads
-    }
+
+    # The passage has no token twice. It is the same in every prompt, as a drafter may remember earlier requests.
+    passage = list(dict.fromkeys(tokenize(code_text()[:PASSAGE_CHARACTERS])))[:PERIOD]
+
+    def prompt(load: Load, index: int) -> list[int]:
+        tokens = sources[index % 2].prompt(index // 2, load.length)
+        return tokens[: -2 * PERIOD] + 2 * passage if load.repeating else tokens
+
+    return {load: [prompt(load, index) for index in range(load.warmups + load.requests)] for load in loads}

@@ -4,12 +4,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import median
 
-from ggml_flashrt.bench.served.client import Run
+from ggml_flashrt.bench.served.client import Reply, Run
 from ggml_flashrt.bench.served.legs import LegResult
 from ggml_flashrt.bench.served.loads import Load
 from ggml_flashrt.host.rig import Rig
 
-RATE, TIME = "tok/s", "ms"
+RATE, TIME, ROUNDS, SHARE = "tok/s", "ms", "a second", "%"
+LEAST_REPEATS_ACCEPTED = 90  # percent; the drafter's hash table may lose an n-gram
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,10 @@ def find_problems(results: Sequence[LegResult], exact: bool) -> Iterator[str]:
             for field, wanted in (("prompt_n", load.length), ("predicted_n", load.generated)):
                 if wrong := {getattr(reply, field) for reply in replies} - {wanted}:
                     yield f"{load}: leg {number} ({result.leg.name}) reported {field} {min(wrong)}, not {wanted}"
+            if load.drafter and not all(reply.drafted for reply in replies):
+                yield f"{load}: leg {number} ({result.leg.name}) answered a request with no draft"
+            elif load.repeating and _accepted_percent(replies) < LEAST_REPEATS_ACCEPTED:
+                yield f"{load}: leg {number} ({result.leg.name}) rejected drafts of a text that repeats"
         if load.clients == 1:
             # At any level the outer legs are the same program, which must give the same bits on every run.
             compared, which = (results, "the legs") if exact else (results[::2], "the outer legs")
@@ -53,7 +58,7 @@ def summarize(results: Sequence[LegResult], load: Load, with_speedup: bool) -> L
     figures = []
     for metric, unit in measured[0]:
         legs = [values[metric, unit] for values in measured]
-        judgement = judge(legs, unit, results[1].leg.candidate) if with_speedup else ()
+        judgement = judge(legs, unit, results[1].leg.candidate) if with_speedup and unit != SHARE else ()
         figures.append(Figure(metric, unit, legs, *judgement))
     return LoadResult(load, figures, _equal_tokens(results, load) if load.clients == 1 else None)
 
@@ -62,7 +67,7 @@ def judge(legs: Sequence[float], unit: str, candidate_in_middle: bool) -> tuple[
     """The candidate's speedup, from the middle leg and the mean of the outer ones, and what it shows."""
     first, middle, last = legs
     outer = (first + last) / 2
-    speedup = middle / outer if (unit == RATE) == candidate_in_middle else outer / middle
+    speedup = middle / outer if (unit != TIME) == candidate_in_middle else outer / middle
     if abs(first - last) >= abs(middle - outer):
         return speedup, "inconclusive"
     return speedup, "faster" if speedup > 1 else "slower"
@@ -71,6 +76,12 @@ def judge(legs: Sequence[float], unit: str, candidate_in_middle: bool) -> tuple[
 def _measure(load: Load, run: Run) -> dict[tuple[str, str], float]:
     replies = run.replies
     decode_seconds = median(reply.seconds - reply.first_token_seconds for reply in replies)
+    if load.drafter:
+        return {
+            ("rounds", ROUNDS): median(reply.rounds / (reply.seconds - reply.first_token_seconds) for reply in replies),
+            ("drafts accepted", SHARE): _accepted_percent(replies),
+            (f"decode with {load.drafter}", RATE): (load.generated - 1) / decode_seconds,
+        }
     return {
         ("first token", TIME): 1000 * median(reply.first_token_seconds for reply in replies),
         ("prefill", RATE): median(reply.prefill_rate for reply in replies),
@@ -78,6 +89,10 @@ def _measure(load: Load, run: Run) -> dict[tuple[str, str], float]:
         ("request", TIME): 1000 * median(reply.seconds for reply in replies),
         ("output", RATE): sum(reply.predicted_n for reply in replies) / run.seconds,
     }
+
+
+def _accepted_percent(replies: Sequence[Reply]) -> float:
+    return 100 * sum(reply.accepted for reply in replies) / max(1, sum(reply.drafted for reply in replies))
 
 
 def _equal_tokens(results: Sequence[LegResult], load: Load) -> int:
