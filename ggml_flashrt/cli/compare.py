@@ -1,5 +1,6 @@
 """The `compare` command."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -12,6 +13,7 @@ from ggml_flashrt.checks.identity.cases import COMPARE_CASES, QUICK_CASES, Case,
 from ggml_flashrt.checks.identity.check import IdentityOptions, check_identity
 from ggml_flashrt.checks.identity.verdict import format_results
 from ggml_flashrt.checks.preset_model import fitting_preset, preset_model
+from ggml_flashrt.checks.privacy import Privacy
 from ggml_flashrt.checks.report import make_report, write_progress, write_report
 from ggml_flashrt.checks.soundness import check_sound_model
 from ggml_flashrt.cli.entry import conclude
@@ -63,7 +65,7 @@ def html_file(context: click.Context, parameter: click.Parameter, path: Path | N
     type=PATH,
     callback=html_file,
     metavar="FILE.html",
-    help="Also time more depths and batch sizes, and write one page with verdicts, tables and plots.",
+    help="Also time more depths and batch sizes, and write one page to send, with verdicts, tables and plots.",
 )
 @serial_option
 @expect_option
@@ -124,7 +126,7 @@ def compare(
     passed = comparison.identical and not failure
     write_report(options.json, "compare", rig, passed=passed, **known, error=comparison.error)
     if report:
-        write_page(report, comparison, make_report("compare", rig))
+        _write_page(report, comparison, rig, Privacy([*model.files, *(against.files if against else ())]))
         notice(f"Wrote {report}")
     if failure:
         raise failure
@@ -171,6 +173,18 @@ def _describe(model: Model, comparison: Comparison) -> dict[str, object]:
         "bandwidth": comparison.bandwidth,
         "rows": comparison.rows,
     }
+
+
+def _write_page(path: Path, comparison: Comparison, rig: Rig, privacy: Privacy) -> None:
+    """The page is made to be sent. The terminal keeps the whole messages."""
+    shared = replace(
+        comparison,
+        model=privacy.text(comparison.model),
+        cases=[replace(case, problems=list(map(privacy.text, case.problems))) for case in comparison.cases],
+        error=comparison.error and privacy.text(comparison.error),
+        against=comparison.against and privacy.text(comparison.against),
+    )
+    write_page(path, shared, make_report("compare", rig) | {"variables": privacy.variables(rig.variables())})
 
 
 def _show_verdict(comparison: Comparison) -> None:

@@ -1,6 +1,7 @@
 import base64
 import json
 import shutil
+import socket
 from dataclasses import replace
 from html.parser import HTMLParser
 
@@ -168,6 +169,20 @@ def test_a_failed_benchmark_keeps_what_came_before(compare, tiny_model, gpu, wri
     assert (done.returncode, report["passed"], len(report["rows"])) == (status, False, 5)
     assert all(text in page.text for text in ("INCOMPLETE", "<i>planted</i>", "320 of 320", "2.50x"))
     assert "PASSED" not in done.stdout + page.text
+
+
+def test_the_page_names_no_folder_user_or_host(compare, tiny_model, gpu, write_program, tmp_path):
+    folder, machine = tmp_path / "Acme merger" / "weights", socket.gethostname()
+    folder.mkdir(parents=True)
+    model = shutil.copy(tiny_model("llama"), folder / "maria-tuned.gguf")
+    message = f"error: {folder}/gone.bin and /srv/payroll/x.so failed for maria on {machine}"
+    write_program(gpu.flashrt / "llama-batched-bench", f"sys.exit({message!r})")
+    done, _, _ = compare("-m", model, "--set", "HF_TOKEN=hf_abc", LOGNAME="maria", LLAMA_CACHE="/srv/payroll/absent")
+    page = (tmp_path / "report.html").read_text()
+    private = ("Acme", "merger", "payroll", "maria", machine, "hf_abc")
+    assert [word for word in private if word not in done.stdout + done.stderr] == []
+    assert [word for word in (*private, tmp_path.name) if word in Page(tmp_path / "report.html").text] == []
+    assert all(text in page for text in ("-tuned.gguf", "gone.bin and x.so failed", "LLAMA_CACHE=absent", "2.50x"))
 
 
 @pytest.mark.parametrize("arguments", ["r.json", "absent/r.html", "r.html --json ./r.html"])
