@@ -1,6 +1,7 @@
 """Finding the stock and the patched host, and building them where they are missing or out of date."""
 
 import os
+import platform
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -78,7 +79,17 @@ def _prebuilt(request: BuildRequest, folder: str | Path) -> Builds:
     for needed in (builds.stock / "libllama.so", builds.flashrt / "libllama.so", builds.probe):
         if not needed.exists():
             raise UserError(f"{needed} is missing; set {PREBUILT_VARIABLE} to a folder that holds stock/ and flashrt/.")
+    if _elf_machine(builds.probe) not in (None, _elf_machine(Path("/proc/self/exe"))):
+        raise UserError(
+            f"the builds in {folder} are for another kind of CPU; make them on a machine with {platform.machine()}."
+        )
     return builds
+
+
+def _elf_machine(path: Path) -> bytes | None:
+    with path.open("rb") as file:
+        header = file.read(20)
+    return header[18:] if header.startswith(b"\x7fELF") else None
 
 
 def _find_finished(request: BuildRequest, targets: Targets) -> Builds | None:

@@ -3,6 +3,7 @@
 import hashlib
 import io
 import lzma
+import platform
 import shutil
 import tarfile
 import tempfile
@@ -62,7 +63,8 @@ def _append_host_stream(builds: Builds, files: Listing, archive: IO[bytes]) -> N
             notice("Compressing the host. This takes about a minute, and later bundles reuse it.")
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir()
-            filters = [{"id": lzma.FILTER_X86}, {"id": lzma.FILTER_LZMA2, "dict_size": DICTIONARY_BYTES}]
+            filters = [{"id": lzma.FILTER_X86}] if platform.machine() == "x86_64" else []
+            filters.append({"id": lzma.FILTER_LZMA2, "dict_size": DICTIONARY_BYTES})
             with atomic_output(packed) as temporary, lzma.open(temporary, "wb", filters=filters) as stream:
                 # Left open, because closing it would write the end-of-archive mark.
                 _add_files(tarfile.TarFile(fileobj=stream, mode="w"), files)

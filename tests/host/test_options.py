@@ -52,3 +52,14 @@ def test_a_cuda_build_changes_no_more_and_a_portable_one_only_what_the_manual_sa
     assert differing(options(Path("cuda"), archs=("90",)), options(Path("cuda"))) == listed(
         "Option of a portable build"
     )
+
+
+def test_prebuilt_builds_for_another_kind_of_cpu_are_refused(host, run, tmp_path):
+    for side in ("stock", "flashrt"):
+        (tmp_path / side).mkdir()
+        (tmp_path / side / "libllama.so").symlink_to(host.stock / "libllama.so")
+    probe, library = tmp_path / "flashrt" / host.probe.name, host.probe.read_bytes()
+    for machine, status in ((library[18:20], 0), (b"\x16\x00", 2)):  # this machine's, and IBM Z
+        probe.write_bytes(library[:18] + machine + library[20:])
+        done = run("ggml-flashrt", "path", GGML_FLASHRT_BUILD=tmp_path)
+        assert (done.returncode, "another kind of CPU" in done.stderr) == (status, bool(status)), done.stderr

@@ -77,6 +77,7 @@ def test_llama_cpps_own_project_takes_the_overlay_with_one_option(cmake, tmp_pat
     ("host_has", "overlay_gets"),
     [
         ("120a-real;80-real;90-real", "120a-real;80-real;90a-real"),
+        ("110-real;121a-real", "110-real;121a-real"),
         ("90", "90a-real;90-virtual"),
         ("86", "86;90-virtual"),
         ("75-real", "80-real"),

@@ -103,6 +103,8 @@ def machine(tmp_path, monkeypatch):
         (["61", "90"], ["61", "90"], (13, 0), [(13, 0), (12, 8)], "cuda-12.8"),
         (["90"], ["90"], (13, 0), [(11, 8)], "wheels"),
         (["121a"], [], None, [(12, 8)], "wheels"),
+        (["110"], ["110"], (13, 0), [(12, 9)], "wheels"),  # Jetson Thor
+        (["121"], ["121"], (13, 0), [], "wheels"),  # DGX Spark
         (["90"], ["75"], (12, 2), [], "wheels"),  # for another machine, which has its own driver
     ],
 )
