@@ -4,7 +4,7 @@ from math import prod
 from pathlib import Path
 
 from ggml_flashrt.calibration import store
-from ggml_flashrt.calibration.calibrator import Calibrator
+from ggml_flashrt.calibration.calibrator import SEQUENCE_LENGTH, Calibrator
 from ggml_flashrt.calibration.report import shortfalls
 from ggml_flashrt.calibration.scales import Calibration
 from ggml_flashrt.console import notice
@@ -23,16 +23,28 @@ def require_calibration(path: Path, model: Model) -> Calibration:
     return calibration
 
 
-def fp8_switches(request: BuildRequest, builds: Builds, model: Model, path: Path | None) -> dict[str, str]:
-    """With no `path`, it takes the model's latest calibration, or makes one from the built-in prompt."""
+def calibration_for_ubatch(request: BuildRequest, model: Model, ubatch: int) -> Path:
+    """The model's calibration of that length, made from the built-in prompt if there is no whole one."""
+    checkpoint = store.checkpoint_hash(model)
+    path = store.cache_file(None, checkpoint, ubatch)
+    if store.read(path) is None:
+        if other := store.newest_for(checkpoint):
+            notice(f"{other} is not for a ubatch of {ubatch}. To use it anyway, name it in --fp8-calibration.")
+        notice(
+            "Calibrating on the built-in prompt. For scales from your own text, "
+            f"run `ggml-flashrt calibrate --sequence-length {ubatch}`."
+        )
+        Calibrator(model.files[0], ubatch, request=request).calibrate()
+    return path
+
+
+def fp8_switches(
+    request: BuildRequest, builds: Builds, model: Model, path: Path | None, ubatch: int = SEQUENCE_LENGTH
+) -> dict[str, str]:
+    """With no `path`, it takes the calibration for `ubatch`."""
     if not builds.on_hopper:
         raise UserError("the FP8 windows need a Hopper GPU, such as an H100; leave --fp8 out.")
-    path = path or store.newest_for(store.checkpoint_hash(model))
-    if path is None:
-        notice("Calibrating on the built-in prompt. For scales from your own text, run `ggml-flashrt calibrate`.")
-        calibrator = Calibrator(model.files[0], request=request)
-        calibrator.calibrate()
-        path = calibrator.path
+    path = path or calibration_for_ubatch(request, model, ubatch)
     calibration = require_calibration(path, model)
     in_fp8 = set(calibration.in_fp8)
     copied = sum(prod(tensor.shape) for tensor in model.tensors if tensor.name in in_fp8)

@@ -34,7 +34,7 @@ def env(request: BuildRequest, model: Path | None, fp8: bool, fp8_calibration: P
     recall_devices(builds)
     variables = checked_switches(builds)
     if in_fp8:
-        variables |= in_fp8.switches(request, builds)
+        variables |= in_fp8.switches(request, builds, settings)
     if header and (defaults := default_flags(header, builds.on_hopper, list(settings), {})):
         _flag, variables[UBATCH_VARIABLE] = defaults
     for name, value in variables.items():

@@ -25,9 +25,9 @@ from ggml_flashrt.serving.settings import RECIPE, Settings, as_flags, is_inquiry
 
 
 def fp8_options(command: Callback) -> Callback:
-    latest = "Run dense prefill products in FP8, by the model's latest calibration."
+    own = "Run dense prefill products in FP8, by the model's calibration for the server's ubatch."
     named = click.option("--fp8-calibration", type=PATH, metavar="FILE", help="The same, by this calibration.")
-    return click.option("--fp8", is_flag=True, help=latest)(named(command))
+    return click.option("--fp8", is_flag=True, help=own)(named(command))
 
 
 # No option has a short form, or click would find it inside llama-server's -md and -hf.
@@ -71,7 +71,7 @@ def serve(
     if builds.devices and not no_self_check:
         environment |= guard_switches(builds)
     if in_fp8:
-        environment |= in_fp8.switches(request, builds)
+        environment |= in_fp8.switches(request, builds, settings)
     if not builds.devices:
         notice(f"{VERSION}: {NO_GPU}")
         _become(builds, flags, environment)

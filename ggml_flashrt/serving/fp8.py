@@ -6,6 +6,8 @@ from ggml_flashrt.errors import UserError
 from ggml_flashrt.host.build import BuildRequest
 from ggml_flashrt.host.builds import Builds
 from ggml_flashrt.models.inspect import check_model
+from ggml_flashrt.serving.defaults import served_ubatch
+from ggml_flashrt.serving.settings import Settings
 
 
 class Fp8:
@@ -21,7 +23,8 @@ class Fp8:
         if calibration:
             require_calibration(calibration, self._model)
 
-    def switches(self, request: BuildRequest, builds: Builds) -> dict[str, str]:
+    def switches(self, request: BuildRequest, builds: Builds, settings: Settings) -> dict[str, str]:
         from ggml_flashrt.calibration.serving import fp8_switches
 
-        return fp8_switches(request, builds, self._model, self._calibration)
+        ubatch = served_ubatch(self._model, builds.on_hopper, settings)
+        return fp8_switches(request, builds, self._model, self._calibration, ubatch)

@@ -40,6 +40,7 @@ OPTIONS = (
     Option("--host", "HOST"),
     Option("--port", "PORT"),
     Option("--reuse-port", "REUSE_PORT", switch=True),
+    Option("-b --batch-size", "BATCH"),
     Option("-ub --ubatch-size", "UBATCH"),
     Option("-ctk --cache-type-k", "CACHE_TYPE_K"),
     Option("-ctv --cache-type-v", "CACHE_TYPE_V"),

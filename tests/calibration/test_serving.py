@@ -1,14 +1,18 @@
 """`serve --fp8`."""
 
 import json
+import os
 from types import SimpleNamespace
 
 import pytest
 
-from ggml_flashrt.calibration import serving
+from ggml_flashrt.calibration import serving, store
 from ggml_flashrt.calibration.calibrator import Calibrator
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.models.inspect import check_model
+from ggml_flashrt.serving.defaults import served_ubatch
+from ggml_flashrt.serving.fp8 import Fp8
+from ggml_flashrt.serving.settings import read_settings
 
 HOPPER = SimpleNamespace(on_hopper=True)
 
@@ -23,17 +27,46 @@ def calibrate(model, folder):
     return calibrate_for
 
 
-def test_it_takes_the_models_latest_whole_calibration_and_reports_the_copies(calibrate, model, capfd):
+def switches(model, *flags, named=None):
+    return Fp8(model, named).switches(None, HOPPER, read_settings(flags, {"XDG_CONFIG_HOME": os.devnull}))
+
+
+def test_it_takes_the_calibration_for_its_ubatch_and_reports_the_copies(calibrate, model, capfd):
     older, newer = calibrate(32), calibrate(16)
-    assert serving.fp8_switches(None, HOPPER, check_model(model), None) == {"FRT_FP8": str(newer)}
+    before = older.read_bytes()
+    assert switches(model, "-ub", "32") == switches(model, "-ub", "16", named=older) == {"FRT_FP8": str(older)}
+    assert switches(model, "-b", "16") == {"FRT_FP8": str(newer)}
     assert "100% of the blocks' GEMM work, from copies of weights that take 12 MiB" in capfd.readouterr().err
-    newer.write_text(json.dumps(json.loads(newer.read_text()) | {"fp8_share": 0.5}))
-    assert serving.fp8_switches(None, HOPPER, check_model(model), None) == {"FRT_FP8": str(older)}
+    assert older.read_bytes() == before
 
 
-def test_with_none_it_calibrates_on_the_built_in_prompt(model, folder):
-    switches = serving.fp8_switches(None, HOPPER, check_model(model), None)
-    assert list(map(str, folder.iterdir())) == [switches["FRT_FP8"]]
+def test_with_no_whole_one_for_its_ubatch_it_calibrates_on_the_built_in_prompt(calibrate, model, capfd):
+    other, damaged = calibrate(32), calibrate(16)
+    damaged.write_text(json.dumps(json.loads(damaged.read_text()) | {"fp8_share": 0.5}))
+    assert switches(model, "-ub", "16") == {"FRT_FP8": str(damaged)}
+    assert store.read(damaged).key.sequence_length == 16
+    assert f"{other} is not for a ubatch of 16" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("family", "flags", "ubatch"),
+    [
+        ("llama", "", 512),
+        ("flint", "", 2048),
+        ("flint", "-b 1024", 1024),
+        ("flint", "--ubatch_size 256", 256),
+        ("llama", "-ub 4096", 2048),
+        ("llama", "-ub 0 -b 4096", 4096),
+    ],
+)
+def test_the_ubatch_is_the_servers(tiny_model, family, flags, ubatch):
+    settings = read_settings(flags.split(), {"XDG_CONFIG_HOME": os.devnull})
+    assert served_ubatch(check_model(tiny_model(family)), True, settings) == ubatch
+
+
+def test_a_ubatch_that_is_no_number_is_refused(model):
+    with pytest.raises(UserError, match="--ubatch-size is 'many'"):
+        switches(model, "-ub", "many")
 
 
 def test_another_models_calibration_or_a_damaged_one_is_refused_in_one_line(calibrate, altered, model, run):
