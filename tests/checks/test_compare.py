@@ -1,6 +1,7 @@
 import base64
 import json
 import shutil
+import socket
 from dataclasses import replace
 from html.parser import HTMLParser
 
@@ -108,6 +109,15 @@ def test_a_cut_preset_that_gains_nothing_passes_and_says_so(compare, gpu, write_
     assert [len(row["stock"]["runs"]) for row in report["rows"]] == [2] * 4
 
 
+@pytest.mark.usefixtures("gpu")
+def test_one_token_is_compared_and_timed_at_a_depth_with_a_cache_type(compare, tiny_model):
+    done, report, page = compare("-m", tiny_model("llama"), "--depth", 600, "-ctk", "q4_0", "-ctv", "bf16")
+    assert done.returncode == 0
+    assert [case["case"]["depth"] for case in report["cases"]] == [600, 600, 0, 0]
+    assert " -d 600 " in (command := " ".join(report["commands"][0])) and command.endswith("-ctk q4_0 -ctv bf16")
+    assert all("q4_0 and bf16 cache, depth 600" in text for text in (done.stdout, page.text))
+
+
 def test_stock_is_timed_on_the_other_file(compare, gpu, write_program, tmp_path):
     model = tmp_path / "new.gguf"
     synthesize(replace(PRESETS["llama-tiny"], layers=1, width=64, ffn_width=64), model)
@@ -130,6 +140,7 @@ def test_stock_is_timed_on_the_other_file(compare, gpu, write_program, tmp_path)
         ("--preset llama-tiny --against b.gguf", "cannot read b.gguf"),
         ("--preset nemotron-30b --layers 2", "3 kinds of layer"),
         ("-ctk q3", "q8_0"),
+        ("--summary --depth 9", "fixed depth"),
     ],
 )
 @pytest.mark.usefixtures("empty_cache")
@@ -158,6 +169,20 @@ def test_a_failed_benchmark_keeps_what_came_before(compare, tiny_model, gpu, wri
     assert (done.returncode, report["passed"], len(report["rows"])) == (status, False, 5)
     assert all(text in page.text for text in ("INCOMPLETE", "<i>planted</i>", "320 of 320", "2.50x"))
     assert "PASSED" not in done.stdout + page.text
+
+
+def test_the_page_names_no_folder_user_or_host(compare, tiny_model, gpu, write_program, tmp_path):
+    folder, machine = tmp_path / "Acme merger" / "weights", socket.gethostname()
+    folder.mkdir(parents=True)
+    model = shutil.copy(tiny_model("llama"), folder / "maria-tuned.gguf")
+    message = f"error: {folder}/gone.bin and /srv/payroll/x.so failed for maria on {machine}"
+    write_program(gpu.flashrt / "llama-batched-bench", f"sys.exit({message!r})")
+    done, _, _ = compare("-m", model, "--set", "HF_TOKEN=hf_abc", LOGNAME="maria", LLAMA_CACHE="/srv/payroll/absent")
+    page = (tmp_path / "report.html").read_text()
+    private = ("Acme", "merger", "payroll", "maria", machine, "hf_abc")
+    assert [word for word in private if word not in done.stdout + done.stderr] == []
+    assert [word for word in (*private, tmp_path.name) if word in Page(tmp_path / "report.html").text] == []
+    assert all(text in page for text in ("-tuned.gguf", "gone.bin and x.so failed", "LLAMA_CACHE=absent", "2.50x"))
 
 
 @pytest.mark.parametrize("arguments", ["r.json", "absent/r.html", "r.html --json ./r.html"])
