@@ -55,11 +55,16 @@ class Match:
     @property
     def writes(self) -> list[int]:
         """The addresses of its outputs."""
-        if "matrices" in self.plan:
-            return list(filter(None, [self.plan["normed"], *(ops["out"] for ops in self.plan["heads"]["ops"])]))
-        if "ops" in self.plan:
-            return [self.plan["ops"][0]["out"]]
-        return list(filter(None, [self.plan.get("normed"), self.plan.get("merge", self.plan)["out"]]))
+        plan = self.plan
+        if "state" in plan:
+            found = [plan["out"], *(plan[rows][key] for rows in ("history", "state") for key in ("out", "zeroed"))]
+        elif "matrices" in plan:
+            found = [plan["normed"], *plan["products"], *(ops["out"] for ops in plan["heads"]["ops"])]
+        elif "ops" in plan:
+            found = [plan["ops"][0]["out"]]
+        else:
+            found = [plan.get("normed"), plan.get("merge", plan)["out"], plan.get("aside", {}).get("out")]
+        return list(filter(None, found))
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,18 @@ from dataclasses import replace
 
 import pytest
 
-from kit.cases import GROUPS, HEADS, MANY_EXPERTS, PLAIN, PUBLISHED, switched_off
+from kit.cases import (
+    CACHE_TYPES,
+    F16,
+    GROUPS,
+    HEADS,
+    MANY_EXPERTS,
+    PLAIN,
+    PUBLISHED,
+    WIDE_HEADS,
+    switched_off,
+    with_cache,
+)
 from kit.judges import all_fired, same_bits
 from kit.trials import Trial, across, prompt
 
@@ -52,11 +63,23 @@ def test_attention_at_each_of_stocks_splittings(compare, unified):
     compare(trials, {"GGML_FLASHRT_NO_BATCHED": "1"})
 
 
+@pytest.mark.parametrize("unified", [False, True])
+@pytest.mark.parametrize("types", [(F16, F16), *CACHE_TYPES.values()], ids=["f16", *CACHE_TYPES])
+def test_attention_with_each_head_size_and_cache_type(compare, types, unified):
+    steps = [step for tokens in (300, 1021, 3000, 4400) for step in (*DECODE[:3], prompt(tokens, keep=False))]
+    cases = WIDE_HEADS | {name: HEADS[name] for name in ("flint", "groups-of-3")}
+    trials = [
+        Trial(name, replace(with_cache(case, *types, kv_unified=unified), also=("attn",)), steps + DECODE[:3])
+        for name, case in cases.items()
+    ]
+    compare(trials, {"GGML_FLASHRT_NO_BATCHED": "1"})
+
+
 def test_prefill(compare, host):
     steps = [*(prompt(tokens) for tokens in (129, 512, 512, 512, 1500)), across(range(1, 4), 50), *DECODE[:2]]
     also = ("x_qkrope", "x_attn", "x_moeffn") if host.on_hopper else ("x_qkrope", "x_attn")
     trials = [Trial(name, replace(case, also=also), steps) for name, case in MANY_EXPERTS.items()]
-    compare(trials, {"GGML_FLASHRT_NO_BATCHED": "1", "FRT_X_MOEFFN": "1"})
+    compare(trials, {"GGML_FLASHRT_NO_BATCHED": "1"})
 
 
 @pytest.mark.parametrize(

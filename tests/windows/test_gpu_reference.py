@@ -1,9 +1,11 @@
 """Batched and prefill windows agree with the reference in doubles."""
 
+from dataclasses import replace
+
 import pytest
 
 from ggml_flashrt.checks.reference_runs import REFERENCE_ON
-from kit.cases import GROUPS, PLAIN, PUBLISHED
+from kit.cases import CACHE_TYPES, GROUPS, PLAIN, PUBLISHED, WIDE_HEADS, with_cache
 from kit.judges import agrees_with_reference
 from kit.trials import Trial, across, prompt
 
@@ -12,12 +14,17 @@ pytestmark = pytest.mark.gpu
 # Only a window's first calls in a context are checked, so each form of a window gets one batch.
 PREFILL_THEN_DECODE = [across(range(9), 15), across(range(9))]
 LARGEST_BATCH = [prompt(127)]
+CACHED = {
+    f"{name} with {kind}": replace(with_cache(case, *types), excused=("b_attn", "p_attn"))
+    for name, case in WIDE_HEADS.items()
+    for kind, types in CACHE_TYPES.items()
+}
 
 
 @pytest.mark.parametrize(
     ("cases", "variables"),
-    [*((cases, {}) for cases in GROUPS.values()), (PUBLISHED, {}), (PLAIN, {"GGML_CUDA_PDL": "0"})],
-    ids=[*GROUPS, "published", "no-pdl"],
+    [*((cases, {}) for cases in GROUPS.values()), (PUBLISHED, {}), (CACHED, {}), (PLAIN, {"GGML_CUDA_PDL": "0"})],
+    ids=[*GROUPS, "published", "caches", "no-pdl"],
 )
 def test_no_value_is_bad(runner, verdict, due, cases, variables):
     trials, windows = [], []

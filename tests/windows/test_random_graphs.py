@@ -79,9 +79,8 @@ def test_a_plan_computes_what_its_nodes_do(interpret, verdict, recipe):
         taken.update(found.windows)
     verdict.conclude()
     for window in recipes.RECIPES[recipe]:
-        counts = [
-            taken[form(window, tokens).replace("attn", "attndec" if tokens == 1 else "attn")] for tokens in (1, 8, 129)
-        ]
+        forms = {form(window, tokens).replace("attn", "attndec" if tokens == 1 else "attn") for tokens in (1, 8, 129)}
+        counts = [taken[name] for name in forms]
         assert min(counts) >= 3, (window, counts)
         assert sum(counts) < len(SEEDS)
 
@@ -152,7 +151,7 @@ def test_reordered_kernels_compute_their_plans(host, verdict, recipe):
     for expected, found, log in telling_seeds(zip(stock.result, ours.result, logs, strict=True)):
         verdict.add(found.name, reordered_problems(expected, found, log))
     verdict.conclude()
-    assert all(f"frt-href {form(window, 8)} " in ours.log for window in recipes.RECIPES[recipe])
+    assert all(f"frt-href {form(window, 8)} " in ours.log for window in set(recipes.RECIPES[recipe]) - {"rows"})
 
 
 @pytest.mark.gpu

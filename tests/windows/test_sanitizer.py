@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from kit.cases import HEADS, MANY_EXPERTS, PLAIN, PUBLISHED, SHAPES, Case
+from kit.cases import CACHE_TYPES, HEADS, MANY_EXPERTS, PLAIN, PUBLISHED, SHAPES, WIDE_HEADS, Case, with_cache
 from kit.fp8 import pretend_calibration
 from kit.judges import all_fired
 from kit.trials import TRACE_VARIABLE, Trial, across, prompt
@@ -51,7 +51,6 @@ def test_exact_prefill(sanitize, host, tool):
         pytest.skip("the prefill products need Hopper")
     case = Case(replace(MANY_EXPERTS["flint"].preset, router_type="Q8_0"))
     variables = {f"GGML_FLASHRT_NO_P_{name}": "1" for name in ("QKV", "ATTN", "MOEFFN", "MATMUL_ID")}
-    variables["FRT_X_MOEFFN"] = "1"
     sanitize(tool, [Trial("flint", case, [prompt(160)])], lambda _: ["x_qkrope", "x_attn", "x_moeffn"], variables)
 
 
@@ -64,6 +63,17 @@ def test_attention_over_a_long_cache(sanitize, runner, tool):
     (traced,) = runner.flashrt([trial], {TRACE_VARIABLE: "1"})
     assert {"attend_mmas", "join_parts"} <= traced.kernels, traced.crash
     sanitize(tool, [trial], lambda _: ["attn"], kernels=("attend_vectors", "attend_mmas", "join_parts"))
+
+
+@each_tool
+@pytest.mark.parametrize("types", CACHE_TYPES.values(), ids=CACHE_TYPES)
+def test_each_cache_type(sanitize, tool, types):
+    trials = [
+        Trial(name, with_cache(case, *types, kv_unified=unified), [prompt(1), prompt(300, keep=False), prompt(1)])
+        for name, case in (WIDE_HEADS | {"groups-of-3": HEADS["groups-of-3"]}).items()
+        for unified in (False, True)
+    ]
+    sanitize(tool, trials, lambda _: ["attn"], kernels=("attend_", "finish_head", "run_program"))
 
 
 @each_tool

@@ -11,6 +11,9 @@ void lower_part(Lowering & to, const Products & plan) {
 
 void lower_part(Lowering & to, const FfnPlan & plan) {
     to.level == Level::exact && plan.tokens > 1 ? exact::lower(to, plan) : lower_part<FfnPlan>(to, plan);
+    if (plan.aside.zeroed) {
+        to.add(ZeroArgs{plan.aside.zeroed, plan.aside.from.run * sizeof(float)});
+    }
     if (plan.aside.out) {
         RowsPlan gather{plan.aside.values, 0, plan.aside.out};
         gather.add({RowStep::load, plan.aside.from});

@@ -2,6 +2,7 @@
 #include "ggml-impl.h"
 #include "match/matchers.h"
 #include "match/router.h"
+#include "match/state.h"
 #include "match/stock_rules.h"
 
 namespace flashrt {
@@ -94,16 +95,17 @@ Tensor take_shared_gate(Walk & walk, const RouterPart & router, Tensor & out) {
     return weight;
 }
 
-// Takes the gather of a later layer's state, which the host may put before the shared expert.
-Tensor take_aside(Walk & walk, Gather & aside) {
-    Tensor node = walk.peek(GGML_OP_GET_ROWS);
-    const auto from = node ? gather_of(node) : std::nullopt;
-    // The indices must outlive the window, since the gather runs last.
-    if (!from || viewed(node->src[0])->op != GGML_OP_NONE || node->src[1]->op != GGML_OP_NONE ||
-        !walk.take(GGML_OP_GET_ROWS)) {
+// Takes the gather of a later layer's state, which the host may put before the shared expert. It runs last.
+Tensor take_aside(Walk & walk, Gather & aside, std::vector<Tensor> & written) {
+    Walk ahead = walk;
+    StateRows rows;
+    Tensor sources = nullptr, node = take_gather(ahead, rows, sources, written);
+    if (!node || sources->op != GGML_OP_NONE) {
         return nullptr;
     }
-    aside = {*from, data_of(node), int(ggml_nelements(node))};
+    aside = {*gather_of(node), data_of(node), int(ggml_nelements(node)), rows.zeroed};
+    written.push_back(node);
+    walk = ahead;
     return node;
 }
 
@@ -173,10 +175,11 @@ bool match_moeffn(Walk & walk, Plan & plan) {
         ffn.given_weights = data_of(weights);
     }
     Tensor aside = nullptr;
+    std::vector<Tensor> written;
     if (!routed_only) {
         Walk ahead = walk;
         Gather gather;
-        Tensor gathered = take_aside(ahead, gather), routed_sum = sum;
+        Tensor gathered = take_aside(ahead, gather, written), routed_sum = sum;
         if (take_shared(ahead, in, router, shared_glu, sum, ffn); sum != routed_sum) {
             walk = ahead;
             aside = gathered;
@@ -199,7 +202,8 @@ bool match_moeffn(Walk & walk, Plan & plan) {
     }
     ffn.normed = data_of(normed);
     plan = ffn;
-    return walk.seal({merged.out, normed, aside});
+    written.insert(written.end(), {merged.out, normed});
+    return walk.seal(written);
 }
 
 } // namespace flashrt

@@ -99,9 +99,11 @@ bool stock_may_fuse(Tensor last, Tensor next) {
         return true;
     case GGML_OP_ADD:
     case GGML_OP_MUL:
-    case GGML_OP_SCALE:
-    case GGML_OP_UNARY:
         return last->op != GGML_OP_ADD;
+    case GGML_OP_SCALE:
+        return last->op == GGML_OP_RMS_NORM || last->op == GGML_OP_UNARY;
+    case GGML_OP_UNARY:
+        return last->op == GGML_OP_SCALE;
     default:
         return false;
     }

@@ -50,6 +50,7 @@ struct Gather {
     RowOperand from;
     float * out = nullptr;
     int values = 0;
+    float * zeroed = nullptr; // a row that is cleared first; optional
 };
 
 // A dense FFN, routed experts, or both side by side.

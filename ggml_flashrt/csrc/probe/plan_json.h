@@ -90,7 +90,7 @@ JSON_FIELDS(ReadAhead, k, v, pieces)
 JSON_FIELDS(RowOperand, data, run, stride, spread, picks)
 JSON_FIELDS(RowStep, op, operand, affine, size)
 JSON_FIELDS(RowsPlan, values, width, out, count, steps)
-JSON_FIELDS(Gather, from, out, values)
+JSON_FIELDS(Gather, from, out, values, zeroed)
 JSON_FIELDS(StateRows, cache, out, width, snapshot_stride, zeroed)
 JSON_FIELDS(Slab, data, stride)
 JSON_FIELDS(RecurrentPlan, kind, tokens, sequences, snapshots, heads, head_size, groups, x, norm, matrices, inputs,

@@ -8,7 +8,7 @@ from ggml_flashrt.models.presets import PRESETS, Preset
 from ggml_flashrt.models.published import ALL_PRESETS
 
 TINY = {name.removesuffix("-tiny"): preset for name, preset in PRESETS.items() if name.endswith("-tiny")}
-Q8_0 = int(GGMLQuantizationType.Q8_0)
+F16, BF16, Q8_0, Q4_0 = (int(GGMLQuantizationType[name]) for name in ("F16", "BF16", "Q8_0", "Q4_0"))
 FLASH_ATTENTION_OFF = 0  # llama_flash_attn_type
 YARN = 2  # llama_rope_scaling_type
 PRODUCTS = 0  # for `Case.watch`
@@ -70,6 +70,19 @@ HEADS = {
     "groups-of-2": Case(tiny("flint", heads=4, kv_heads=2, head_width=64)),
     "ungrouped": Case(tiny("llama", layers=2, heads=4, kv_heads=4, head_width=128)),
 }
+
+# At one token only. Stock has a vector kernel for each type, and reads a mixed cache as F16.
+_WIDE = {"layers": 2, "pattern": "RA"}
+WIDE_HEADS = {
+    "gated-256": Case(replace(ALL_PRESETS["qwen35-27b-tiny"], **_WIDE), windows=("qkv", "qkrope")),
+    "256-and-512": Case(replace(ALL_PRESETS["gemma4-31b-tiny"], layers=2, pattern="SA"), windows=("qkv", "qkrope")),
+}
+CACHE_TYPES = {"bf16": (BF16, BF16), "q8_0": (Q8_0, Q8_0), "q4_0": (Q4_0, Q4_0), "mixed": (Q8_0, Q4_0)}
+
+
+def with_cache(case, k, v, **context):
+    return replace(case, context={"type_k": k, "type_v": v, **context})
+
 
 # Enough tiles that stock sums each row whole, which x_moeffn needs.
 _MANY = {"experts": 256, "expert_width": 512}
@@ -137,15 +150,18 @@ def _published(name, windows, excused=""):
     return name, Case(ALL_PRESETS[f"{name}-tiny"], windows=tuple(windows.split()), excused=tuple(excused.split()))
 
 
-# No attention window takes heads of 256, and dense BF16 products are left to cuBLAS in prefill.
+# In a batch no attention window takes heads of 256, and dense BF16 products are left to cuBLAS in prefill. The tiny
+# 27B has six rates, which are too few rows for the prefill matmul unless they are floats.
 _WIDE_HEADS, _ROUTED = "b_attn p_attn", "qkv oproj moeffn router lmhead"
+_DENSE_HYBRID = "qkv qkrope recurrent oproj denseffn lmhead"
 PUBLISHED = dict(
     [
-        *(_published(f"qwen35-27b{mix}", "qkv oproj denseffn lmhead", _WIDE_HEADS) for mix in ("", "-fp8", "-q4km")),
-        *(_published(f"qwen35-35b{mix}", _ROUTED, _WIDE_HEADS) for mix in ("", "-q4km")),
-        _published("gemma4-26b", "qkv moeffn router denseffn", f"{_WIDE_HEADS} p_qkv p_denseffn"),
+        *(_published(f"qwen35-27b{mix}", _DENSE_HYBRID, f"{_WIDE_HEADS} p_recurrent") for mix in ("", "-q4km")),
+        _published("qwen35-27b-fp8", _DENSE_HYBRID, _WIDE_HEADS),
+        *(_published(f"qwen35-35b{mix}", f"{_ROUTED} qkrope recurrent", _WIDE_HEADS) for mix in ("", "-q4km")),
+        _published("gemma4-26b", "qkv qkrope moeffn router denseffn", f"{_WIDE_HEADS} p_qkv p_qkrope p_denseffn"),
         _published("gemma4-31b", "qkv qkrope denseffn", _WIDE_HEADS),
-        _published("nemotron-30b", f"{_ROUTED} denseffn", "p_qkv p_oproj"),
+        _published("nemotron-30b", f"{_ROUTED} recurrent", "p_qkv p_oproj"),
         _published("qwen3-30b", f"{_ROUTED} qkrope", "p_lmhead"),
         *(_published(name, f"{_ROUTED} qkrope") for name in ("gpt-oss-20b", "qwen3-30b-q8", "qwen3-30b-q4km")),
     ]

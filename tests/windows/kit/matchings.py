@@ -15,7 +15,7 @@ def prefix(tokens):
 
 def form(window, tokens):
     """The name of a one-token window's form for a batch."""
-    return window if tokens == 1 else prefix(tokens) + window.replace("matvec", "matmul")
+    return window if tokens == 1 or window == "rows" else prefix(tokens) + window.replace("matvec", "matmul")
 
 
 def full_counts(preset, tokens, sequences=1, **changes):
@@ -29,6 +29,7 @@ def full_counts(preset, tokens, sequences=1, **changes):
         # The last layer picks the output rows between its projection and its residual.
         "oproj": preset.layers - 1,
         "matvec": 1,
+        "rows": 1,
         "denseffn": preset.layers - moe_layers,
         "moeffn": moe_layers,
         "router": moe_layers,

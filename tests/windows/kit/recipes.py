@@ -1,15 +1,20 @@
 """The nodes that each matcher looks for, in the order in which llama.cpp makes them. `s` is a `Sketch`."""
 
+import ctypes
+
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 from gguf.quants import quantize
 
+from kit.mixers import delta_net, mamba
 from kit.sketch import ACTIVATIONS
 
 WIDTHS = (64, 128, 192, 576)
 LONG_WIDTHS = (1024, 1856, 2048, 2880, 4096, 5376, 9280)  # around the turns of stock's threads, and in slices
 POOL_MAX, POOL_AVERAGE = 0, 1
-ROPE_NORMAL, ROPE_NEOX = 0, 2
+ROPE_NORMAL, ROPE_NEOX, ROPE_SECTIONS, ROPE_INTERLEAVED = 0, 2, 8, 40
+CACHE_TYPES = (Type.F16, Type.F16, Type.BF16, Type.Q8_0, Type.Q4_0)
+IS_HADAMARD = 1  # ggml_op_hint
 
 
 def _vector(s, values, tokens):
@@ -136,9 +141,13 @@ def _rope(s, heads, positions):
     factors = s.graph.weight(s.factors(dims // 2)) if s.coin() else None
     scale, extrapolation = s.pick((1.0, 0.0), (0.25, 0.0), (0.25, 1.0))
     mode, base, gain = s.pick(ROPE_NORMAL, ROPE_NEOX), s.pick(1e4, 1e6), s.pick(1.0, 1.3)
-    node = s.graph.op(
-        "rope_ext", heads, positions, factors, dims, mode, 512, base, scale, extrapolation, gain, 32.0, 1.0
-    )
+    rest = (512, base, scale, extrapolation, gain, 32.0, 1.0)
+    if positions.ne[0] == s.tokens:
+        node = s.graph.op("rope_ext", heads, positions, factors, dims, mode, *rest)
+    else:
+        sections = (ctypes.c_int * 4)(*s.pick((11, 11, 10, 0), (3, 2, 2, 1)))
+        mode = s.pick(ROPE_SECTIONS, ROPE_INTERLEAVED)
+        node = s.graph.op("rope_multi", heads, positions, factors, dims, sections, mode, *rest)
     if dims < size and s.odd("RoPE starts inside the head", 8):
         s.graph.call("rope_set_offset", node, size - dims)
     if s.odd("YaRN's ramp is not rounded", 8):
@@ -146,31 +155,56 @@ def _rope(s, heads, positions):
     return node
 
 
-def _store(s, heads):
+def rotation(s, x, size):
+    """As the host turns what goes into a quantized cache."""
+    signs = np.array([[(-1) ** (i & j).bit_count() for j in range(size)] for i in range(size)], np.float32)
+    rows = s.op("reshape_2d", x, size, int(np.prod(x.ne)) // size)
+    node = s.graph.op("mul_mat", s.graph.weight(signs / np.float32(size**0.5)), rows)
+    s.graph.call("mul_mat_set_hint", node, IS_HADAMARD)
+    return s.op("reshape_4d", node, *x.ne)
+
+
+def _cache_of(s, values, kind):
+    kind = Type.F32 if s.odd("an F32 cache") else kind
+    return s.graph.weight(quantize(values, kind).view(np.uint8), kind)
+
+
+def _store(s, heads, kind):
     width, cells = heads.ne[0] * heads.ne[1], s.tokens + 5
-    cache = s.graph.weight(np.zeros((cells, width), np.float32 if s.odd("an F32 cache") else np.float16))
+    cache = _cache_of(s, np.zeros((cells, width), np.float32), kind)
     rows = s.random.permutation(cells)[: s.tokens].astype(np.int32 if s.odd("32-bit cache rows") else np.int64)
     s.graph.expand(s.graph.op("set_rows", cache, s.op("reshape_2d", heads, width, s.tokens), s.graph.input(rows)))
     s.outputs.append(cache)
 
 
 def qkv(s):
-    size, kv_heads = s.pick(32, 64, 128), s.pick(1, 3)
-    positions = s.graph.input(s.random.integers(900, size=s.tokens, dtype=np.int32))
-    normed = _norm(s, s.rows(s.tokens, s.width(*WIDTHS)))
-    lanes = [_project(s, normed, size * count) for count in (2 * kv_heads, kv_heads, kv_heads)]
+    size, kv_heads, kind = s.pick(32, 64, 128, 128, 256, 512), s.pick(1, 3), s.pick(*CACHE_TYPES)
+    positions = s.graph.input(s.random.integers(900, size=s.tokens * s.pick(1, 1, 4), dtype=np.int32))
+    normed, head_norms = _norm(s, s.rows(s.tokens, s.width(*WIDTHS))), s.coin()
+    gated, k_as_v = (head_norms and s.pick(0, 0, 1) for _ in range(2))
+    products = [_project(s, normed, size * count) for count in (2 * kv_heads * (1 + gated), kv_heads, kv_heads)]
+    products[2] = products[2 - k_as_v]
     if s.coin():
-        for lane in lanes:
-            s.graph.expand(lane)
-    lanes = [s.op("reshape_3d", lane, size, lane.ne[0] // size, s.tokens) for lane in lanes]
-    steps = [lambda x: _norm(s, x)] * s.coin() + [lambda x: _rope(s, x, positions)] * s.pick(0, 1, 1)
+        for product in products:
+            s.graph.expand(product)
+    lanes = [s.op("reshape_3d", lane, size, lane.ne[0] // size, s.tokens) for lane in products]
+    if gated:
+        halves = (size, 2 * kv_heads, s.tokens, 8 * size, products[0].nb[1])
+        lanes[0], gate = (s.op("view_3d", products[0], *halves, 4 * size * half) for half in (0, 1))
+    steps = [lambda x: _norm(s, x)] * head_norms + [lambda x: _rope(s, x, positions)] * s.pick(0, 1, 1)
     for step in reversed(steps) if s.odd("RoPE before the norm", 8) else steps:
         lanes[:2] = map(step, lanes[:2])
+    if k_as_v or s.pick(0, 0, 1):
+        lanes[2] = s.op("rms_norm", lanes[2], 1e-6)
+    if size >= 64 and kind in (Type.Q8_0, Type.Q4_0):
+        lanes = [rotation(s, lane, each) for lane, each in zip(lanes, (size, size, 64), strict=True)]
     for index in s.pick((0, 1, 2), (0, 2, 1)):
         s.graph.expand(lanes[index])
-    _store(s, lanes[1])
-    _store(s, lanes[2])
+    _store(s, lanes[1], kind)
+    _store(s, lanes[2], kind)
     s.output(s.graph.op("neg", lanes[0]))
+    if gated:
+        s.output(s.graph.op("neg", s.graph.op("cont", gate)))
 
 
 def _route(s, x, experts, slots):
@@ -256,11 +290,10 @@ def moe_ffn(s):
     s.output(_merge(s, total, residual))
 
 
-def _cache(s, streams, cells, heads, size):
-    kind = np.float32 if s.odd("an F32 cache") else np.float16
+def _cache(s, kind, streams, cells, heads, size):
     if s.coin():
-        return s.graph.weight(s.floats(streams, heads, cells, size).astype(kind))
-    whole = s.graph.weight(s.floats(streams, cells + s.pick(0, 8), heads, size).astype(kind))
+        return _cache_of(s, s.floats(streams, heads, cells, size), kind)
+    whole = _cache_of(s, s.floats(streams, cells + s.pick(0, 8), heads, size), kind)
     return s.op("permute", s.op("view_4d", whole, size, heads, cells, streams, *whole.nb[1:], 0), 0, 2, 1, 3)
 
 
@@ -268,12 +301,15 @@ def attention(s):
     sequences, queries = (min(s.tokens, 9), 1) if s.tokens <= 128 else s.pick((1, s.tokens), (2, 70))
     if s.odd("few queries in each sequence"):
         queries = 3
-    size = 96 if s.odd("heads of 96") else s.pick(64, 128)
+    size, kinds = 96 if s.odd("heads of 96") else s.pick(64, 128), [Type.F16] * 2
+    if s.tokens == 1 or s.odd("a batch with another cache"):
+        size, kinds = s.pick(size, 64, 128, 256, 512), [s.pick(*CACHE_TYPES)] * 2
+        kinds[1] = s.pick(kinds[0], kinds[0], s.pick(*CACHE_TYPES))
     cells = 320 if s.odd("an unpadded cache") else s.pick(256, 512)
     kv_heads = s.pick(1, 2)
     heads, unified = kv_heads * s.pick(1, 3, 8), s.coin()
     q = s.op("permute", s.strided(s.rows(sequences, queries, heads, size)), 0, 2, 1, 3)
-    k, v = (_cache(s, 1 if unified else sequences, cells, kv_heads, size) for _ in range(2))
+    k, v = (_cache(s, kind, 1 if unified else sequences, cells, kv_heads, size) for kind in kinds)
     masks = (1 if s.odd("one mask for all sequences") and not unified else sequences, 1, queries, cells)
     mask = s.graph.input(np.where(s.random.random(masks) < s.pick(0.2, 0.9), -np.inf, 0).astype(np.float16))
     parameters = (s.pick(0.05, 0.125), 8.0 if s.odd("ALiBi") else 0.0, 1.0 if s.odd("a soft cap") else 0.0)
@@ -288,6 +324,58 @@ def attention(s):
     s.output(out)
 
 
+def mixer(s):
+    normed = s.graph.expand(_norm(s, s.rows(s.tokens, s.width(*WIDTHS))))
+    s.output(s.graph.op("neg", s.pick(delta_net, mamba)(s, lambda rows: _project(s, normed, rows))))
+
+
+def _operand(s, x):
+    width, heads = x.ne[:2]
+    shapes = ((s.tokens, heads, width), (width,), (width,), (heads, width), (1,), (s.tokens, heads, 1), (heads, 1))
+    values = s.factors(*s.pick(*shapes))
+    return s.strided(s.computed(values)) if s.coin() else s.graph.weight(values)
+
+
+def _row_step(s, x, depth):
+    def branch():
+        return _row_steps(s, s.rows(*x.ne[2::-1]), s.pick(1, 2), depth + 1)
+
+    def weighed():
+        return s.op("mul", s.op("rms_norm", s.strided(x), s.pick(1e-6, 0.5)), _vector(s, s.factors(x.ne[0]), x.ne[1]))
+
+    steps = [
+        lambda: s.op(s.pick("add", "mul"), x, _operand(s, x)),
+        lambda: s.op(s.pick("silu", "sigmoid", "tanh"), x),
+        lambda: s.op("scale_bias", x, 0.6, s.pick(0.0, 0.5)),
+        lambda: s.op("rms_norm", x, 1e-6),
+        weighed,
+        lambda: s.op("add", weighed(), _operand(s, x)),
+        *[lambda: s.op(s.pick("add", "mul"), x, branch())] * (depth < 2),
+        *[lambda: rotation(s, x, s.pick(64, 128))] * (x.ne[0] % 128 == 0),
+    ]
+    return s.pick(*steps)()
+
+
+def _row_steps(s, x, count, depth=0):
+    for _ in range(count):
+        x = _row_step(s, x, depth)
+    return x
+
+
+def rows(s):
+    width, heads = s.pick(4, 30, 64, 128, 128, 576, 2816, 5376), s.pick(1, 1, 3)
+    start = s.pick("rows", "rows", "gathered", "halves")
+    if start == "gathered":
+        picks = s.graph.input(s.random.integers(7, size=s.tokens * heads, dtype=np.int32))
+        x = s.op("reshape_3d", s.op("get_rows", s.rows(7, width), picks), width, heads, s.tokens)
+    elif start == "halves":
+        whole = s.rows(s.tokens, heads, 2 * width)
+        x = s.op("cont", s.op("view_3d", whole, width, heads, s.tokens, *whole.nb[1:3], 4 * width))
+    else:
+        x = s.rows(s.tokens, heads, width)
+    s.output(_row_steps(s, x, s.pick(1, 2, 4, 9)))
+
+
 # With the one-token names of the windows that each must reach in all three forms.
 RECIPES = {
     projection: ("matvec", "oproj"),
@@ -298,6 +386,8 @@ RECIPES = {
     qkv: ("qkv", "qkrope"),
     moe_ffn: ("moeffn", "router"),
     attention: ("attn",),
+    rows: ("rows",),
+    mixer: ("recurrent",),
 }
 
 
