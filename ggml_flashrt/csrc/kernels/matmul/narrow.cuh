@@ -102,7 +102,7 @@ __global__ void __launch_bounds__(32 * kWarps, Shape<F, kRowTiles, kColumnTiles>
     }
     __syncthreads();
     if (__shfl_sync(kAllLanes, unused, 0)) {
-        return;
+        return pdl_end(args.beside_matmul);
     }
 
     const int warp = warp_index(), g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
@@ -236,6 +236,7 @@ __global__ void __launch_bounds__(32 * kWarps, Shape<F, kRowTiles, kColumnTiles>
                            product.up.data ? total(warp_rows) : Span<kSpan>{});
         }
     }
+    pdl_end(args.beside_matmul);
 }
 
 template <typename F, int kColumnTiles, int kRowTiles = NarrowShape::most_row_tiles(F::kRowTiles, kColumnTiles)>

@@ -48,13 +48,19 @@ __device__ __forceinline__ void pdl_wait() {
     pdl_release();
 }
 
-// For a kernel that may run `beside` the one before. Its first block still waits, so that it does not end sooner. The
-// fence refreshes L1, as the wait does.
+// For a kernel that may run `beside` the one before. The fence refreshes L1, as the wait does.
 __device__ __forceinline__ void pdl_wait_unless(bool beside) {
-    if (beside && blockIdx.x) {
+    if (beside) {
         __threadfence();
         pdl_release();
     } else {
+        pdl_wait();
+    }
+}
+
+// Such a kernel must not end before that one, so its first block waits last.
+__device__ __forceinline__ void pdl_end(bool beside) {
+    if (beside && blockIdx.x == 0) {
         pdl_wait();
     }
 }
