@@ -17,12 +17,13 @@ struct Tuning {
     int cluster_blocks; // the most in a cluster; zero if launches form none
     int held_bytes;     // shared memory, up to which such a block holds all its weights at once
     Ring short_ring, long_ring;
-    int long_block_bytes; // of weights, from which a block takes the long ring
-    int long_cells;       // from here on, a lone query's time goes to streaming the cache
-    int read_ahead_bytes; // of K, and of V, that one short attention fetches for a long one
-    int wide_tile_cost;   // of getting a wide tile's weights, in columns of its MMAs
-    int most_bf16_tokens; // of a dense BF16 product, above which cuBLAS is quicker
-    int narrow_bytes;     // shared memory for a block of the narrow matmul
+    int long_block_bytes;         // of weights, from which a block takes the long ring
+    int long_cells;               // from here on, a lone query's time goes to streaming the cache
+    int most_runs, most_f16_runs; // of queries that each read the cache, and that each read a long F16 one
+    int read_ahead_bytes;         // of K, and of V, that one short attention fetches for a long one
+    int wide_tile_cost;           // of getting a wide tile's weights, in columns of its MMAs
+    int most_bf16_tokens;         // of a dense BF16 product, above which cuBLAS is quicker
+    int narrow_bytes;             // shared memory for a block of the narrow matmul
 };
 
 struct Device {

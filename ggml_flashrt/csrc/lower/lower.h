@@ -25,9 +25,9 @@ using KernelArgs =
                  one_token::DownArgs, tiles::MatvecArgs, tiles::GluArgs, tiles::DownArgs, ZeroArgs, batched::LogitsArgs,
                  batched::StageArgs, batched::NarrowArgs, batched::WideArgs, batched::CombineArgs, exact::QuantizeArgs,
                  exact::MatmulArgs, fp8::CopyArgs, fp8::MatmulArgs, ExactHeadsArgs, BatchedHeadsArgs,
-                 attention::LoneQueryArgs, attention::LoneJoinArgs, attention::SplitArgs, attention::JoinArgs,
-                 attention::ListArgs, attention::PrefillArgs, attention::ExactPrefillArgs, ProgramArgs,
-                 recurrent::SaveArgs, recurrent::ShortArgs, recurrent::ConvolveArgs, recurrent::ScanArgs>;
+                 attention::LoneQueryArgs, attention::LoneJoinArgs, attention::SplitArgs, attention::QueriesArgs,
+                 attention::JoinArgs, attention::ListArgs, attention::PrefillArgs, attention::ExactPrefillArgs,
+                 ProgramArgs, recurrent::SaveArgs, recurrent::ShortArgs, recurrent::ConvolveArgs, recurrent::ScanArgs>;
 
 struct Step {
     Grid grid;

@@ -11,6 +11,8 @@ constexpr Tuning h100() {
     tuning.long_ring = {160 << 10, 4800};
     tuning.long_block_bytes = 400 << 10;
     tuning.long_cells = 4096;
+    tuning.most_runs = 8;
+    tuning.most_f16_runs = 2;
     tuning.read_ahead_bytes = 3 << 20; // more does not stay in L2
     tuning.wide_tile_cost = 100;       // decoding hardly overlaps the MMAs
     tuning.most_bf16_tokens = 16;      // stock turns to cuBLAS there, which won at 50 tokens and in prefill

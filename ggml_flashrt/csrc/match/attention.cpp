@@ -1,4 +1,4 @@
-// attn, attndec, b_attn, p_attn and x_attn: FLASH_ATTN_EXT with one query for each sequence, or with many queries.
+// attn, attndec, b_attn, p_attn and x_attn: FLASH_ATTN_EXT.
 #include <algorithm>
 
 #include "ggml-impl.h"
@@ -37,7 +37,7 @@ static ReadAhead plan_read_ahead(const Walk & walk) {
 bool match_attention(Walk & walk, Plan & plan) {
     Tensor node = walk.take(GGML_OP_FLASH_ATTN_EXT);
     const int tokens = node ? node->ne[2] * node->ne[3] : 0;
-    if (!walk.takes_tokens(tokens) || (node->ne[2] > 1) != batched::is_wide(tokens)) {
+    if (!walk.takes_tokens(tokens) || (node->ne[2] == 1 && batched::is_wide(tokens))) {
         return false;
     }
     Tensor q = node->src[0], k = node->src[1], v = node->src[2], mask = node->src[3], sinks = node->src[4],
@@ -46,8 +46,8 @@ bool match_attention(Walk & walk, Plan & plan) {
     if (q->ne[1] == 1 && sequences > 1 && sequences > walk.site().most_attention_sequences) {
         return walk.decline("there are more sequences than FRT_B_ATTN_MAX_SEQ");
     }
-    if (ggml_get_op_params_f32(node, 1) != 0.0f || ggml_get_op_params_f32(node, 2) != 0.0f) {
-        return walk.decline("it has ALiBi or a soft cap");
+    if (ggml_get_op_params_f32(node, 1) != 0.0f) {
+        return walk.decline("it has ALiBi");
     }
     if (head_size > 128 && ggml_get_op_params_i32(node, 4)) {
         return walk.decline("stock may gather the few cells that its mask shows");
@@ -79,6 +79,9 @@ bool match_attention(Walk & walk, Plan & plan) {
                        int(q->ne[1]),
                        q->nb[1] / sizeof(float),
                        mask->nb[1] / sizeof(uint16_t)};
+    if ((args.cap = ggml_get_op_params_f32(node, 2))) {
+        args.scale /= args.cap;
+    }
     args.mask_is_input = mask->op == GGML_OP_NONE;
     args.overwrites_input = overlap(node, q);
     const Site & site = walk.site();

@@ -122,8 +122,9 @@ bool stock_sums_rows_whole(const FfnPlan & ffn, const Device & device) {
 }
 
 SplittingKey splitting_key(const AttentionPlan & plan) {
-    return {plan.head_size, plan.heads,           plan.kv_heads,         plan.cells,  plan.queries,
-            plan.sequences, plan.rows != nullptr, plan.sinks != nullptr, plan.k.type, plan.v.type};
+    return {plan.head_size, plan.heads,     plan.kv_heads,        plan.cells,
+            plan.queries,   plan.sequences, plan.rows != nullptr, plan.sinks != nullptr,
+            plan.k.type,    plan.v.type,    plan.cap != 0};
 }
 
 std::optional<Splitting> read_splitting(const StockLaunch & launch, const AttentionPlan & plan) {

@@ -40,7 +40,7 @@ bool stock_has_top_k(int experts);
 bool stock_sums_rows_whole(const FfnPlan & ffn, const Device & device);
 
 // All that stock's choice of attention kernel and its splits depend on, among the nodes that a matcher takes.
-using SplittingKey = std::array<int, 10>;
+using SplittingKey = std::array<int, 11>;
 SplittingKey splitting_key(const AttentionPlan & plan);
 
 // One of the launches of stock's attention.

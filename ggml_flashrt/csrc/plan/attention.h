@@ -1,4 +1,4 @@
-// Attention over a cache: decode, with one query for each sequence, and prefill.
+// Attention over a cache, for one query of each sequence or for many.
 #pragma once
 
 #include <cstdint>
@@ -53,7 +53,10 @@ struct AttentionPlan {
     Splitting splitting;           // stock's, where the window may want it
     bool mask_is_input = false;    // no kernel writes it
     bool overwrites_input = false; // `out` shares memory with `q`
+    float cap = 0;                 // if set, a scaled score s becomes cap * tanh(s)
     ReadAhead ahead;               // only for a lone query
+
+    constexpr bool reads_f16() const { return k.type == GGML_TYPE_F16 && v.type == GGML_TYPE_F16; }
 
     // The MMA forms of a lone query take this many groups of heads.
     constexpr int head_groups() const { return kv_heads * ceil_div(heads / kv_heads, Splitting::kMmaHeads); }

@@ -100,8 +100,9 @@ JSON_FIELDS(ProjectionPlan, tokens, x, row_per_slot, matrix, given, merge)
 JSON_FIELDS(NormedPlan, tokens, x, norm, normed, matrices, products, heads, sources, has_heads)
 JSON_FIELDS(FfnPlan, tokens, x, norm, normed, router, gating, given, given_weights, dense, routed, activation, merge,
             aside)
-JSON_FIELDS(AttentionPlan, head_size, heads, kv_heads, sequences, cells, scale, q, q_head_stride, q_sequence_stride, k,
-            v, mask, mask_stride, rows, sinks, out, queries, q_query_stride, mask_query_stride, ahead)
+JSON_FIELDS(AttentionPlan, head_size, heads, kv_heads, sequences, cells, scale, cap, q, q_head_stride,
+            q_sequence_stride, k, v, mask, mask_stride, rows, sinks, out, queries, q_query_stride, mask_query_stride,
+            ahead)
 JSON_FIELDS(TracedRows, exact, staged)
 JSON_FIELDS(Trace, input, products, logits, ids, weights, shared_logits, dense_hidden, routed_hidden, shared_part,
             routed_parts)

@@ -28,12 +28,15 @@ std::vector<uint16_t> gather_cache(const Memory & memory, const AttentionPlan & 
         }
     }
     std::vector<uint16_t> gathered(size_t(plan.cells) * plan.kv_heads * plan.head_size);
-    const int together = cache.head_stride == plan.head_size * sizeof(uint16_t) ? plan.kv_heads : 1;
+    const size_t head_bytes = ggml_row_size(cache.type, plan.head_size);
+    const int together = cache.head_stride == head_bytes ? plan.kv_heads : 1;
     const size_t width = size_t(together) * plan.head_size;
     for (int head = 0; head < plan.kv_heads; head += together) {
         const char * start = cache.data + sequence * cache.sequence_stride + head * cache.head_stride;
-        const std::vector<uint16_t> halves = memory.gather(reinterpret_cast<const uint16_t *>(start), cells, width,
-                                                           cache.cell_stride / sizeof(uint16_t));
+        const std::vector<char> stored = memory.gather(start, cells, together * head_bytes, cache.cell_stride);
+        const std::vector<float> values = decode(cache.type, stored.data(), cells.size() * width);
+        std::vector<uint16_t> halves(values.size());
+        ggml_fp32_to_fp16_row(values.data(), halves.data(), values.size());
         for (size_t i = 0; i < columns.size(); ++i) {
             std::copy_n(&halves[i * width], width,
                         &gathered[(size_t(columns[i]) * plan.kv_heads + head) * plan.head_size]);
@@ -48,7 +51,8 @@ static Row attend_head(const AttentionPlan & plan, const Row & query, const floa
     const size_t stride = size_t(plan.kv_heads) * plan.head_size;
     Row scores(plan.cells);
     for (int column = 0; column < plan.cells; ++column) {
-        scores[column] = plan.scale * dot(keys + column * stride, query) + mask[column];
+        const double score = plan.scale * dot(keys + column * stride, query);
+        scores[column] = (plan.cap ? plan.cap * std::tanh(score) : score) + mask[column];
     }
     const double top = std::max(sink, *std::max_element(scores.begin(), scores.end()));
     double total = std::exp(sink - top);

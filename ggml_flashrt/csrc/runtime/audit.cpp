@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "kernels/attention/cache.h"
 #include "reference/attention.h"
 #include "reference/reference.h"
 #include "runtime/audit_device.h"
@@ -37,9 +38,9 @@ Audit::Audit(const flashrt_host & host, Launcher & launcher)
 
 bool Audit::run(const Queue & queue, const Match & match, Tensor first) {
     const auto * attention = std::get_if<AttentionPlan>(&match.plan);
-    const bool against_stock = attention && attention->queries == 1 && checks_attention() &&
-                               match.level() != Level::exact && ++attention_calls_ % attention_period_ == 0 &&
-                               can_read(queue);
+    const bool against_stock = attention && attention->queries == 1 && is_plain_attention(*attention) &&
+                               checks_attention() && match.level() != Level::exact &&
+                               ++attention_calls_ % attention_period_ == 0 && can_read(queue);
     // Stock goes first, since our output may overwrite the queries.
     const std::vector<float> stock =
         against_stock ? stock_attention(host_, queue, *attention, first, attention_vector_) : std::vector<float>();
@@ -70,7 +71,8 @@ bool Audit::can_read(const Queue & queue) {
 
 bool Audit::run_against_reference(const Queue & queue, const Match & match, Tensor first) {
     std::vector<float> stock;
-    if (const auto * attention = std::get_if<AttentionPlan>(&match.plan); attention && attention->queries > 1) {
+    if (const auto * attention = std::get_if<AttentionPlan>(&match.plan);
+        attention && batched::is_wide(token_count(match.plan))) {
         stock = stock_attention(host_, queue, *attention, first, false);
         if (stock.empty()) {
             return launcher_.run(queue, match.plan, match.level());

@@ -1,6 +1,9 @@
 #include "kernels/attention/attention.h"
 
+#include <algorithm>
+
 #include "kernels/attention/cache.h"
+#include "plan/staging.h"
 
 namespace flashrt::attention {
 
@@ -12,8 +15,8 @@ const char * cache_refusal(const AttentionPlan & plan, const Device & device) {
     if (!is_cache_type(plan.k.type) || !is_cache_type(plan.v.type) || !with_head_size(plan.head_size, [](auto) {})) {
         return "the cache is not F16, BF16, Q8_0 or Q4_0 with heads of 64, 128, 256 or 512";
     }
-    if (plan.queries * plan.sequences > 1 && !has_plain_cache(plan)) {
-        return "in a batch, the cache is not F16 with heads of 64 or 128";
+    if (batched::is_wide(plan.queries * plan.sequences) && !is_plain_attention(plan)) {
+        return "in prefill, the cache is not F16 with heads of 64 or 128, or there is a soft cap";
     }
     return device.shared_bytes < kSharedBytes ? "a tile of the cache does not fit in shared memory" : nullptr;
 }
@@ -23,12 +26,37 @@ Grid configure(SplitArgs & args, const Device & device) {
         return refuse(reason);
     }
     const int groups = args.kv_heads * ceil_div(args.heads / args.kv_heads, SplitArgs::kGroupHeads);
-    return {{groups, args.splits(), args.sequences}, 32 * SplitArgs::kWarps};
+    args.split_cells = SplitArgs::kSplitCells;
+    args.splits = args.cells / args.split_cells;
+    return {{groups, args.splits, args.sequences}, 32 * SplitArgs::kWarps};
+}
+
+Grid configure(QueriesArgs & args, const Device & device) {
+    if (QueriesArgs::room(args.head_size) > device.shared_bytes) {
+        return refuse("a tile of the cache does not fit in shared memory");
+    }
+    const int ratio = args.heads / args.kv_heads, rows = QueriesArgs::most_rows(args.head_size);
+    args.passes = ceil_div(ratio, rows);
+    args.group_heads = ceil_div(ratio, args.passes);
+    args.runs = ceil_div(args.queries, std::min(rows / args.group_heads, QueriesArgs::kMostQueries));
+    args.run_queries = ceil_div(args.queries, args.runs);
+    // Each run reads the cache again. Stock reads it once, but first converts all of one that is not F16.
+    const Tuning & tuning = device.tuning;
+    if (args.runs > (args.reads_f16() && args.cells >= tuning.long_cells ? tuning.most_f16_runs : tuning.most_runs)) {
+        return refuse("stock's kernel is quicker with this many queries");
+    }
+    const int blocks = args.kv_heads * args.passes * args.runs;
+    const int places = device.sm_count * (args.head_size > 256 ? 1 : 2);
+    args.split_cells = args.queries == 1 ? std::min(32768 / args.head_size, AttentionPlan::kPaddedCells)
+                                         : round_up(ceil_div(args.cells, std::max(places / blocks / args.sequences, 1)),
+                                                    QueriesArgs::kTileCells);
+    args.splits = ceil_div(args.cells, args.split_cells);
+    return {{blocks, args.splits, args.sequences}, 128};
 }
 
 Grid configure(JoinArgs & args, const Device &) {
-    return {{ceil_div(args.sequences * args.heads, JoinArgs::kWarps),
-             ceil_div(args.splits(), args.stride * JoinArgs::kJoinedSplits)},
+    return {{ceil_div(args.out_rows() * args.slices(), JoinArgs::kWarps),
+             ceil_div(args.splits, args.stride * JoinArgs::kJoinedSplits)},
             32 * JoinArgs::kWarps};
 }
 

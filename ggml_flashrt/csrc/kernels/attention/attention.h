@@ -11,26 +11,47 @@ constexpr size_t kSharedBytes = 96 << 10;
 // Why no kernel can read this cache on this GPU, or null.
 const char * cache_refusal(const AttentionPlan & plan, const Device & device);
 
-// One query for each sequence, in splits of the cells.
-struct SplitArgs : AttentionPlan {
-    static constexpr int kSplitCells = kPaddedCells; // fixed, so that a sequence's sums do not depend on the others
-    static constexpr int kWarps = 4, kGroupHeads = 8;
+// A batch of up to 128 tokens is taken in splits of the cells.
+struct PartialArgs : AttentionPlan {
+    // With one query for each sequence it is fixed, so that a sequence's sums do not depend on the others.
+    int split_cells = 0, splits = 0;
 
-    // Scratch, [sequences][heads][splits]: each split's unnormalized output, and its largest score and sum.
+    // Scratch, [rows of the output][splits]: each split's unnormalized output, and its largest score and sum.
     float * partial_out = nullptr;
     float * partial_stats = nullptr;
 
-    constexpr int splits() const { return cells / kSplitCells; }
-    constexpr size_t partials() const { return size_t(sequences) * heads * splits(); }
+    constexpr int out_rows() const { return sequences * queries * heads; }
+};
+
+// One query for each sequence, on a plain cache.
+struct SplitArgs : PartialArgs {
+    static constexpr int kSplitCells = kPaddedCells;
+    static constexpr int kWarps = 4, kGroupHeads = 8;
 };
 Grid configure(SplitArgs & args, const Device & device);
 void launch(const Queue & queue, const Grid & grid, const SplitArgs & args);
 
+// A few queries for each sequence, on any cache.
+struct QueriesArgs : PartialArgs {
+    static constexpr int kTileCells = 64, kMostQueries = 8; // of a block
+
+    // What configure finds: a block's share of a KV head's query heads and of the queries, and how many blocks those
+    // make.
+    int group_heads = 0, run_queries = 0, passes = 0, runs = 0;
+
+    static constexpr int most_rows(int head_size) { return head_size > 128 ? 4096 / head_size : 32; }
+    static constexpr size_t room(int head_size) { return head_size > 256 ? 152 << 10 : kSharedBytes; }
+};
+Grid configure(QueriesArgs & args, const Device & device);
+void launch(const Queue & queue, const Grid & grid, const QueriesArgs & args);
+
 // Joins those splits, kJoinedSplits at a time. The last pass writes the output.
-struct JoinArgs : SplitArgs {
-    static constexpr int kJoinedSplits = 16;
+struct JoinArgs : PartialArgs {
+    static constexpr int kJoinedSplits = 16, kWarps = 4;
 
     int stride; // between the splits that hold an earlier pass's results
+
+    constexpr int slices() const { return ceil_div(head_size, 128); } // of a row, each for a warp
 };
 Grid configure(JoinArgs & args, const Device & device);
 void launch(const Queue & queue, const Grid & grid, const JoinArgs & args);

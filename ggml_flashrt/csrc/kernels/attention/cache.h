@@ -31,9 +31,9 @@ constexpr bool with_head_size(int size, Use && use) {
     }
 }
 
-// All that the kernels for more than a lone query read.
-constexpr bool has_plain_cache(const AttentionPlan & plan) {
-    return plan.k.type == GGML_TYPE_F16 && plan.v.type == GGML_TYPE_F16 &&
+// All that the leanest kernels take.
+constexpr bool is_plain_attention(const AttentionPlan & plan) {
+    return plan.k.type == GGML_TYPE_F16 && plan.v.type == GGML_TYPE_F16 && !plan.cap &&
            with_head_size<128>(plan.head_size, [](auto) {});
 }
 

@@ -15,7 +15,6 @@ constexpr int kWarps = SplitArgs::kWarps;
 constexpr int kTileCells = 16;
 constexpr int kWarpTiles = SplitArgs::kSplitCells / kTileCells / kWarps;
 constexpr int kGroup = SplitArgs::kGroupHeads;
-constexpr float kLowGain = 2048.0f; // keeps low halves out of F16's subnormals
 
 using State = Softmax<Rounding::decode>;
 
@@ -205,62 +204,11 @@ __global__ void __launch_bounds__(32 * kWarps, 3) attend_split(const __grid_cons
             stats.y = fmaf(shared[w].result.stats[head].y, fade, stats.y);
             sum = sum + reinterpret_cast<const float4 *>(shared[w].result.out[head])[quad] * fade;
         }
-        const size_t partial = (size_t(sequence) * args.heads + first_head + head) * args.splits() + blockIdx.y;
+        const size_t partial = (size_t(sequence) * args.heads + first_head + head) * args.splits + blockIdx.y;
         reinterpret_cast<float4 *>(args.partial_out)[partial * (kHeadSize / 4) + quad] = sum;
         if (quad == 0) {
             reinterpret_cast<float2 *>(args.partial_stats)[partial] = stats;
         }
-    }
-}
-
-constexpr int kJoinedSplits = JoinArgs::kJoinedSplits;
-
-// One warp joins up to 16 of a head's splits, in order, into the first of them, or into the output if that is all.
-// A wholly masked split adds exact zeros, so a sequence's bits do not depend on the longest one.
-__global__ void __launch_bounds__(32 * kWarps) join_splits(const __grid_constant__ JoinArgs args) {
-    const int row = blockIdx.x * kWarps + warp_index(), lane = threadIdx.x % 32;
-    const int quads = args.head_size / 4, stride = args.stride, start = blockIdx.y * kJoinedSplits * stride;
-    const int end = min(args.splits() - start, kJoinedSplits * stride);
-    if (args.sinks) {
-        prefetch(args.sinks + row % args.heads);
-    }
-    pdl_wait();
-    if (row >= args.sequences * args.heads) {
-        return;
-    }
-    const size_t partial = size_t(row) * args.splits() + start;
-    float2 * const stats = reinterpret_cast<float2 *>(args.partial_stats) + partial;
-    float4 * const parts = reinterpret_cast<float4 *>(args.partial_out) + partial * quads + lane % quads;
-    const float sink = args.sinks ? args.sinks[row % args.heads] : -INFINITY;
-    State softmax;
-    float4 sum{};
-    constexpr int kAhead = 8;
-#pragma unroll 1
-    for (int first = 0; first < end; first += kAhead * stride) {
-        float2 next_stats[kAhead];
-        float4 next_parts[kAhead];
-#pragma unroll
-        for (int i = 0; i < kAhead; ++i) {
-            const int split = first + i * stride;
-            next_stats[i] = split < end ? stats[split] : float2{kNoScore, 0.0f};
-            next_parts[i] = split < end ? parts[split * quads] : float4{};
-        }
-#pragma unroll
-        for (int i = 0; i < kAhead; ++i) {
-            sum = softmax.merge({next_stats[i].x, next_stats[i].y})(sum, next_parts[i]);
-        }
-    }
-    __syncwarp();
-    if (gridDim.y > 1) {
-        if (lane < quads) {
-            *parts = sum;
-        }
-        if (lane == 0) {
-            *stats = {softmax.top, softmax.total};
-        }
-    } else if (lane < quads) {
-        reinterpret_cast<float4 *>(args.out)[size_t(row) * quads + lane] =
-            sum * reciprocal(softmax.total + softmax.weight(sink));
     }
 }
 
@@ -270,10 +218,6 @@ void launch(const Queue & queue, const Grid & grid, const SplitArgs & args) {
     with_head_size<128>(args.head_size, [&](auto size) {
         launch_with<WarpMemory<size>[kWarps], kSharedBytes>(queue, grid, attend_split<size>, args);
     });
-}
-
-void launch(const Queue & queue, const Grid & grid, const JoinArgs & args) {
-    launch_kernel(queue, grid, join_splits, args);
 }
 
 } // namespace flashrt::attention

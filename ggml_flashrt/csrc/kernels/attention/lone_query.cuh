@@ -1,7 +1,8 @@
 // What the kernels for a lone query share.
 #pragma once
 
-#include "kernels/attention/lone_query_cells.cuh"
+#include "kernels/attention/cells.cuh"
+#include "kernels/attention/lone_query.h"
 #include "kernels/attention/softmax.cuh"
 #include "kernels/rows/exact_head.cuh"
 
@@ -16,6 +17,24 @@ struct HeadGroup {
         : kv_head(blockIdx.z), first(kv_head * args.ratio + blockIdx.y * args.group_heads),
           count(min(args.group_heads, args.ratio - int(blockIdx.y) * args.group_heads)) {}
 };
+
+// The token's own K and V heads in their cache's type, which are not yet in the cache.
+template <int kHeadSize>
+using FreshHeads = uint4[2][kHeadSize / 8];
+
+// `side` is 0 for K and 1 for V.
+template <int kPieces>
+__device__ __forceinline__ CellSource source_of(const LoneQueryArgs & args, int side, const HeadGroup & group,
+                                                const uint4 (&fresh)[2][kPieces]) {
+    const int64_t * stored = args.unfinished.ops[1 + side].cache_rows;
+    return {side ? args.v : args.k,
+            0,
+            group.kv_head,
+            args.streams,
+            args.splitting.form == Splitting::vector_bf16,
+            fresh[side],
+            stored ? int(__ldcg(stored) - args.first_rows[side]) : -1};
+}
 
 // Warp h takes the group's query h. The last two of the first ten warps take K and V, if they are unfinished.
 template <int kHeadSize, bool kPlain>

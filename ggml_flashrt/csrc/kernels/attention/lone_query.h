@@ -28,10 +28,8 @@ struct LoneQueryArgs : AttentionPlan {
         return head_size * (holds_128_cells ? 2 : 1) > 256 ? 192 << 10 : kSharedBytes;
     }
 
-    constexpr bool reads_f16() const { return k.type == GGML_TYPE_F16 && v.type == GGML_TYPE_F16; }
-
     // Whether the leanest kernels will do.
-    constexpr bool is_plain() const { return has_plain_cache(*this) && unfinished.is_plain(); }
+    constexpr bool is_plain() const { return is_plain_attention(*this) && unfinished.is_plain(); }
 
     // A split's result for a head: its unnormalized output, largest score and sum.
     constexpr int part_floats() const { return head_size + 4; }

@@ -39,7 +39,7 @@ __device__ __forceinline__ void keep_query(Shared<kHeadSize> & shared, int head,
 }
 
 template <int kHeadSize, bool kNibbles>
-__device__ __forceinline__ void find_scores(Shared<kHeadSize> & shared, int heads, const Column & column) {
+__device__ __forceinline__ void find_scores(Shared<kHeadSize> & shared, int heads, const Column & column, float cap) {
     constexpr int kBlocks = kHeadSize / 32, kSums = kBlocks < 4 ? 4 : 8;
     constexpr int kBlockBytes = cache_block_bytes(kNibbles ? GGML_TYPE_Q4_0 : GGML_TYPE_Q8_0);
     const int row = threadIdx.x % 32 / 4, part = threadIdx.x % 4;
@@ -70,7 +70,7 @@ __device__ __forceinline__ void find_scores(Shared<kHeadSize> & shared, int head
                                : fmaf(key_steps[i / 2] * step, dot, sum);
             }
         }
-        const float score = lane_sum<4>(tree_sum<kSums>(sums)) + mask;
+        const float score = capped(lane_sum<4>(tree_sum<kSums>(sums)), cap) + mask;
         if (part == 0) {
             shared.softmax.scores[h][threadIdx.x / 4] = score;
         }
@@ -122,9 +122,9 @@ __global__ void __launch_bounds__(32 * kVectorWarps, 2) attend_quants(const __gr
         return Column(args, tile * kTileCells + kVectorCells * warp + threadIdx.x % kVectorCells, tile < tiles);
     };
     Column column = column_in(blockIdx.x), next = column_in(blockIdx.x + gridDim.x);
-    const CellBuffer<Cells::stored, kHeadSize, kVectorCells> keys(args, 0, group.kv_head, shared.cells[0][warp],
-                                                                  shared.fresh),
-        values(args, 1, group.kv_head, shared.cells[1][warp], shared.fresh);
+    const CellBuffer<Cells::stored, kHeadSize, kVectorCells> keys(source_of(args, 0, group, shared.fresh),
+                                                                  shared.cells[0][warp]),
+        values(source_of(args, 1, group, shared.fresh), shared.cells[1][warp]);
     QuarterSoftmax softmax(args, group, shared.softmax);
     HeadTaker<kHeadSize, false> heads(args, group);
     keys.request(column);
@@ -139,7 +139,7 @@ __global__ void __launch_bounds__(32 * kVectorWarps, 2) attend_quants(const __gr
         const Column later = column_in(tile + 2 * gridDim.x);
         const bool goes_on = tile + gridDim.x < tiles;
         keys.land(column);
-        find_scores<kHeadSize, kNibbles>(shared, group.count, column);
+        find_scores<kHeadSize, kNibbles>(shared, group.count, column, args.cap);
         keys.request(next, goes_on);
         barrier_of<kQuarterThreads>(quarter);
         if (warp % 4 < group.count) {

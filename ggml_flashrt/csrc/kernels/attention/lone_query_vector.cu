@@ -45,7 +45,7 @@ constexpr int query_place(int place) {
 // Eight lanes share two cells. Each sums 8 values in every 64.
 template <int kHeadSize, int kHeads, typename Buffer>
 __device__ __forceinline__ void find_scores(Shared<kHeadSize> & shared, const Buffer & keys, const Column & column,
-                                            int first_place, bool bf16) {
+                                            int first_place, bool bf16, float cap) {
     const int lane = threadIdx.x % 32;
     float sums[2][kHeads] = {};
 #pragma unroll
@@ -73,7 +73,7 @@ __device__ __forceinline__ void find_scores(Shared<kHeadSize> & shared, const Bu
         const float mask = __shfl_sync(kAllLanes, column.mask(), row);
 #pragma unroll
         for (int h = 0; h < kHeads; ++h) {
-            const float score = lane_sum<8>(sums[r][h]) + mask;
+            const float score = capped(lane_sum<8>(sums[r][h]), cap) + mask;
             if (lane % 8 == 0) {
                 shared.softmax.scores[h][first_place + 4 * row] = mask == -INFINITY ? mask : score;
             }
@@ -120,9 +120,9 @@ __global__ void __launch_bounds__(32 * kWarps, kHeadSize > 128 ? 1 : 2)
         return Column(args, tile * kTileCells + first_place + 4 * (lane % kWarpCells), tile < tiles);
     };
     Column column = column_in(blockIdx.x), next = column_in(blockIdx.x + gridDim.x);
-    const CellBuffer<kKind, kHeadSize, kWarpCells> keys(args, 0, group.kv_head, shared.warps[warp].cells[0],
-                                                        shared.fresh),
-        values(args, 1, group.kv_head, shared.warps[warp].cells[1], shared.fresh);
+    const CellBuffer<kKind, kHeadSize, kWarpCells> keys(source_of(args, 0, group, shared.fresh),
+                                                        shared.warps[warp].cells[0]),
+        values(source_of(args, 1, group, shared.fresh), shared.warps[warp].cells[1]);
     const bool bf16 = kKind == Cells::expanded && args.splitting.form == Splitting::vector_bf16;
     QuarterSoftmax softmax(args, group, shared.softmax);
     HeadTaker<kHeadSize, kPlain> heads(args, group);
@@ -139,7 +139,7 @@ __global__ void __launch_bounds__(32 * kWarps, kHeadSize > 128 ? 1 : 2)
         const bool visible = __any_sync(kAllLanes, column.visible());
         keys.land(column);
         if (visible) {
-            find_scores<kHeadSize, kHeads>(shared, keys, column, first_place, bf16);
+            find_scores<kHeadSize, kHeads>(shared, keys, column, first_place, bf16, kPlain ? 0.0f : args.cap);
         } else if (lane < kHeads * kWarpCells) {
             shared.softmax.scores[lane / kWarpCells][first_place + 4 * (lane % kWarpCells)] = -INFINITY;
         }

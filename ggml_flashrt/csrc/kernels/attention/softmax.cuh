@@ -11,6 +11,7 @@ namespace flashrt::attention {
 
 constexpr float kNoScore = -FLT_MAX / 2;
 constexpr float kHeadroom = 3.0f * 0.6931f; // what stock adds to the largest score
+constexpr float kLowGain = 2048.0f;         // keeps low halves out of F16's subnormals
 
 // The kernels round in different ways, which each must keep.
 enum class Rounding {
@@ -75,6 +76,12 @@ struct Softmax {
         return blend;
     }
 };
+
+// A soft cap, if there is one. Stock takes the GPU's rough tanh.
+template <bool kPrecise = false>
+__device__ __forceinline__ float capped(float score, float cap) {
+    return cap == 0.0f ? score : cap * (kPrecise ? fmaf(2.0f, sigmoid(2.0f * score), -1.0f) : tanhf(score));
+}
 
 // Stock's MMA kernel rounds a query and its scale to F16 before it multiplies them.
 __device__ __forceinline__ half scaled_query(float x, float scale) {

@@ -1,8 +1,7 @@
-// How the kernels for a lone query get the cache into shared memory.
+// How a warp gets a cache of any type into shared memory.
 #pragma once
 
 #include "kernels/attention/cache_types.cuh"
-#include "kernels/attention/lone_query.h"
 
 namespace flashrt::attention {
 
@@ -11,7 +10,10 @@ struct Column {
     uint16_t mask_bits = 0xfc00;
     int cell = 0;
 
-    __device__ Column(const LoneQueryArgs & args, int index, bool present) {
+    Column() = default;
+
+    // Of a lone query.
+    __device__ Column(const AttentionPlan & args, int index, bool present) {
         if (present) {
             mask_bits = __ldcg(args.mask + index);
             cell = args.rows ? __ldcg(args.rows + index) : index;
@@ -21,10 +23,6 @@ struct Column {
     __device__ float mask() const { return __half2float(__ushort_as_half(mask_bits)); }
     __device__ bool visible() const { return mask_bits != 0xfc00; }
 };
-
-// The token's own K and V heads in their cache's type, which are not yet in the cache.
-template <int kHeadSize>
-using FreshHeads = uint4[2][kHeadSize / 8];
 
 // What a buffer makes of the cache.
 enum class Cells {
@@ -36,20 +34,25 @@ enum class Cells {
 template <Cells kKind, int kHeadSize, int kCells>
 using CellRows = uint4[kCells][kKind == Cells::stored ? kHeadSize / 16 + 1 : kHeadSize / 8];
 
+// Where a buffer's cells come from.
+struct CellSource {
+    const KvCache & cache;
+    int sequence, kv_head;
+    bool streams = false, keeps_bf16 = false;
+    const uint4 * fresh = nullptr; // stands for a cell that is not yet in the cache
+    int fresh_cell = -1;
+};
+
 // A warp's own copy of kCells cells of K or V. Lane r holds the column of row r. Hidden cells are zeros.
 template <Cells kKind, int kHeadSize, int kCells>
 class CellBuffer {
 public:
     using Rows = CellRows<kKind, kHeadSize, kCells>;
 
-    // `side` is 0 for K and 1 for V.
-    __device__ CellBuffer(const LoneQueryArgs & args, int side, int kv_head, Rows & rows,
-                          const FreshHeads<kHeadSize> & fresh)
-        : rows_(rows), fresh_(fresh[side]), args_(args), type_((side ? args.v : args.k).type),
-          reader_(side ? args.v : args.k, 0, kv_head, threadIdx.x % (kKind == Cells::f16 ? kRowLanes : 32), kUnit) {
-        const int64_t * stored = args.unfinished.ops[1 + side].cache_rows;
-        fresh_cell_ = stored ? __ldcg(stored) - args.first_rows[side] : -1;
-    }
+    __device__ CellBuffer(const CellSource & source, Rows & rows)
+        : rows_(rows), source_(source), type_(source.cache.type),
+          reader_(source.cache, source.sequence, source.kv_head, threadIdx.x % (kKind == Cells::f16 ? kRowLanes : 32),
+                  kUnit) {}
 
     __device__ uint4 & piece(int row, int index) const { return rows_[row][index ^ row % 8]; }
 
@@ -59,7 +62,7 @@ public:
         __syncwarp();
         if (kKind == Cells::stored ? wanted : __any_sync(kAllLanes, column.visible())) {
             const int mine = column.visible() && !is_fresh(column) ? max(column.cell, 0) : -1;
-            const Eviction eviction = args_.streams ? Eviction::first : Eviction::normal;
+            const Eviction eviction = source_.streams ? Eviction::first : Eviction::normal;
             const int units = kKind == Cells::f16 ? kPieces : kHeadSize / 32 * cache_block_bytes(type_) / kUnit;
 #pragma unroll(kKind == Cells::f16 ? kCells : 8)
             for (int first = 0; first < kCells; first += kKind == Cells::f16 ? 32 / kRowLanes : 1) {
@@ -87,7 +90,7 @@ public:
             const int row = __ffs(rows) - 1;
 #pragma unroll
             for (int index = lane; index < int(std::extent_v<Rows, 1>); index += 32) {
-                (kKind == Cells::f16 ? piece(row, index) : rows_[row][index]) = fresh_[index];
+                (kKind == Cells::f16 ? piece(row, index) : rows_[row][index]) = source_.fresh[index];
             }
         }
         __syncwarp();
@@ -105,13 +108,13 @@ private:
     __device__ char * bytes_of(int row) const { return reinterpret_cast<char *>(rows_[row]); }
 
     __device__ bool is_fresh(const Column & column) const {
-        return column.visible() && max(column.cell, 0) == fresh_cell_;
+        return column.visible() && max(column.cell, 0) == source_.fresh_cell;
     }
 
     __device__ __forceinline__ void expand() const {
         constexpr int kTurns = kCells * kPieces / 32, kTogether = kTurns < 4 ? kTurns : 4;
         const int lane = threadIdx.x % 32;
-        const bool narrows = type_ == GGML_TYPE_BF16 && args_.splitting.form != Splitting::vector_bf16;
+        const bool narrows = type_ == GGML_TYPE_BF16 && !source_.keeps_bf16;
 #pragma unroll 1
         for (int first = 0; first < kTurns; first += kTogether) {
             const auto row_of = [&](int i) { return first * 32 / kPieces + (32 * i + lane) / kPieces; };
@@ -139,11 +142,9 @@ private:
     }
 
     Rows & rows_;
-    const uint4 * fresh_;
-    const LoneQueryArgs & args_;
+    CellSource source_;
     CacheType type_;
     CacheReader reader_;
-    int fresh_cell_;
 };
 
 } // namespace flashrt::attention
