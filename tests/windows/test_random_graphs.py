@@ -18,6 +18,7 @@ from kit import recipes
 from kit.cases import LARGE_VALUES
 from kit.judges import agrees_with_reference, same_bits, telling
 from kit.matchings import form
+from kit.recipes.attending import many_long_sequences
 from kit.sweeps import Computed, compute_seeds, interpret_seeds
 from kit.trials import TRIAL_MARK, Outcome
 
@@ -156,7 +157,7 @@ def test_reordered_kernels_compute_their_plans(host, verdict, recipe):
 
 @pytest.mark.gpu
 def test_many_long_sequences_take_turns_in_one_window(host):
-    sweep = partial(compute_seeds, recipes.many_long_sequences, [1])
+    sweep = partial(compute_seeds, many_long_sequences, [1])
     stock, ours = (call_in_process(Rig(host), build, sweep, STATS_ON) for build in (host.stock, host.flashrt))
     assert set(fire_counts(ours.log)) == {"b_attn"}
     assert list(wrong_rows(*stock.result, *ours.result)) == []

@@ -1,7 +1,9 @@
-"""The nodes of a recurrent mixer, in the order in which llama.cpp makes them. `s` is a `Sketch`."""
+"""Recurrent mixers: the gated delta net and Mamba-2."""
 
 import numpy as np
 from gguf import GGMLQuantizationType as Type
+
+from kit.recipes.parts import WIDTHS, norm, project
 
 KEY_SIZE = 128
 
@@ -78,11 +80,11 @@ def _convolve(s, window, taps, biased):
     return s.op("silu", s.op("add", x, s.graph.weight(s.floats(window.ne[1]))) if biased else x)
 
 
-def delta_net(s, project):
-    """`project(rows)` is a new product of the layer's normed input."""
+def delta_net(s, product):
+    """`product(rows)` is a new product of the layer's normed input."""
     memory, groups, taps = Memory(s), s.pick(1, 2), 3 if s.odd("three taps") else 4
     heads, size = groups * s.pick(2, 4, 4), 64 if s.odd("heads of 64") else KEY_SIZE
-    mixed = project((2 * groups + heads) * size)
+    mixed = product((2 * groups + heads) * size)
     window = memory.window(*memory.gather((taps - 1) * mixed.ne[0]), memory.by_sequence(mixed))
     cache, state = memory.gather(heads * size * size)
     x, eps = _convolve(s, window, taps, s.odd("a bias")), 1e-8
@@ -94,26 +96,26 @@ def delta_net(s, project):
         )
         for first in (0, groups * size)
     )
-    rates = s.op("softplus", s.op("add", memory.by_sequence(project(heads)), s.graph.weight(s.floats(heads))))
+    rates = s.op("softplus", s.op("add", memory.by_sequence(product(heads)), s.graph.weight(s.floats(heads))))
     each_head = (1, heads, memory.steps, memory.sequences)
     rates = s.op("reshape_4d", s.op("mul", rates, s.graph.weight(-s.factors(heads) / 4)), *each_head)
-    strengths = s.op("sigmoid", s.op("reshape_4d", project(heads), *each_head))
+    strengths = s.op("sigmoid", s.op("reshape_4d", product(heads), *each_head))
     state = s.op("reshape_4d", state, size, size, heads, memory.sequences)
     values = memory.heads(x, size, heads, 2 * groups * size)
     scan = s.graph.op("gated_delta_net", queries, keys, values, rates, strengths, state, memory.slots)
     memory.keep(cache, scan, heads * size)
     read = s.op("rms_norm", memory.heads(scan, size, heads, 0), 1e-6)
     read = s.op("mul", read, s.graph.weight(s.factors(size)))
-    return s.op("mul", read, s.op("silu", s.op("reshape_4d", project(heads * size), *read.ne)))
+    return s.op("mul", read, s.op("silu", s.op("reshape_4d", product(heads * size), *read.ne)))
 
 
-def mamba(s, project):
+def mamba(s, product):
     memory, groups, taps = Memory(s), s.pick(1, 2), 3 if s.odd("three taps") else 4
     heads, size = s.pick((4 * groups, 64), (4 * groups, 32), (4 * groups, 96), (4, 128))
     columns = heads * size
     channels = columns + 2 * groups * KEY_SIZE
     history = memory.gather((taps - 1) * channels)
-    rows = memory.by_sequence(project(columns + channels + heads))
+    rows = memory.by_sequence(product(columns + channels + heads))
 
     def part(first, width):
         return s.graph.op("view_3d", rows, width, memory.steps, memory.sequences, *rows.nb[1:3], 4 * first)
@@ -137,3 +139,8 @@ def mamba(s, project):
         "rms_norm", s.op("reshape_4d", gated, columns // groups, groups, memory.steps, memory.sequences), 1e-5
     )
     return s.op("mul", normed, s.graph.weight(s.factors(groups, columns // groups)))
+
+
+def mixer(s):
+    normed = s.graph.expand(norm(s, s.rows(s.tokens, s.width(*WIDTHS))))
+    s.output(s.graph.op("neg", s.pick(delta_net, mamba)(s, lambda rows: project(s, normed, rows))))
