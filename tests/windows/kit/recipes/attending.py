@@ -38,7 +38,7 @@ def attention(s):
     sequences, queries = _batch(s)
     s.tokens = sequences * queries
     size, kinds, cap = 96 if s.odd("heads of 96") else s.pick(64, 128), [Type.F16] * 2, 0.0
-    if s.tokens <= LARGEST_BATCHED or s.odd("prefill with another cache or a soft cap", 16):
+    if s.pick(0, 1, 1, 1) if s.tokens <= LARGEST_BATCHED else s.odd("prefill with another cache or a soft cap", 16):
         size, kinds = s.pick(size, size, 256, 512), [s.pick(*CACHE_TYPES)] * 2
         kinds[1] = s.pick(kinds[0], kinds[0], s.pick(*CACHE_TYPES))
         cap = s.pick(0.0, 0.0, 0.0, 0.0, 1.0, 30.0)
