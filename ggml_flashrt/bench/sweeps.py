@@ -9,6 +9,7 @@ from ggml_flashrt.host.kv_cache import F16_CACHE, KvCache
 
 COMMON_ARGUMENTS = ("-ngl", "99", "-fa", "on", "-t", "8")
 UBATCH = 512
+ROUNDS_TABLE = "Served rounds"  # starts the name of a table of drafted rounds
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,10 @@ class Point:
     @property
     def is_decode(self) -> bool:
         return self.tokens == self.sequences
+
+    @property
+    def unit(self) -> str:
+        return "rounds/s" if self.table.startswith(ROUNDS_TABLE) else "tok/s"
 
 
 Record = dict[str, Any]  # one line of a program's JSONL output

@@ -6,7 +6,10 @@ from tabulate import tabulate
 
 from ggml_flashrt.bench.runner import Row
 
-HEADERS = ("stock tok/s", "FlashRT tok/s", "speedup", "gain", "spread (stock, FlashRT)", "share of floor")
+
+def headers(rows: Sequence[Row]) -> tuple[str, ...]:
+    unit = " or ".join(dict.fromkeys(row.point.unit for row in rows))
+    return (f"stock {unit}", f"FlashRT {unit}", "speedup", "gain", "spread (stock, FlashRT)", "share of floor")
 
 
 def by_table(rows: Sequence[Row]) -> dict[str, list[Row]]:
@@ -19,7 +22,9 @@ def by_table(rows: Sequence[Row]) -> dict[str, list[Row]]:
 def format_tables(rows: Sequence[Row], bandwidth: float | None) -> str:
     parts = [
         f"{title}\n\n"
-        + tabulate(map(cells, table), (table[0].point.axis, *HEADERS), "pipe", disable_numparse=True, stralign="right")
+        + tabulate(
+            map(cells, table), (table[0].point.axis, *headers(table)), "pipe", disable_numparse=True, stralign="right"
+        )
         for title, table in by_table(rows).items()
     ]
     if bandwidth:

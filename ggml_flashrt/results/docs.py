@@ -17,7 +17,7 @@ from tabulate import tabulate
 from ggml_flashrt.bench.kernels.table import format_kernels
 from ggml_flashrt.bench.plot import save_plot
 from ggml_flashrt.bench.runner import Row
-from ggml_flashrt.bench.tables import HEADERS, cells, format_tables, printable
+from ggml_flashrt.bench.tables import cells, format_tables, headers, printable
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.results.gains import format_gains, gain_cells, read_gain
 from ggml_flashrt.results.stored import AnyRow, Stored, read_kernels, read_speeds
@@ -75,7 +75,7 @@ def _generate(block: re.Match[str], project: Path, page: Path, regenerated: Rege
     if kind == "headline":
         table = [(_label(row), *cells(row)[1:4]) for row in rows]
         alignment = ("left", "right", "right", "right")
-        text = tabulate(table, ("work", *HEADERS[:3]), "pipe", disable_numparse=True, colalign=alignment)
+        text = tabulate(table, ("work", *headers(rows)[:3]), "pipe", disable_numparse=True, colalign=alignment)
         return f"{text}\n\n{_caption(speeds)}"
     return _plot(speeds.subject, rows, project, page, regenerated)
 

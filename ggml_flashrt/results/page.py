@@ -11,7 +11,7 @@ from markupsafe import Markup
 
 from ggml_flashrt.bench.plot import can_plot, save_plot
 from ggml_flashrt.bench.runner import Row
-from ggml_flashrt.bench.tables import HEADERS, by_table, cells, describe_floor, printable
+from ggml_flashrt.bench.tables import by_table, cells, describe_floor, headers, printable
 from ggml_flashrt.files import atomic_output
 from ggml_flashrt.results.comparison import Comparison
 
@@ -32,7 +32,7 @@ def write_page(path: Path, comparison: Comparison, setup: Mapping[str, Any]) -> 
         setup=setup,
         tables=tables,
         plots={title: _data_url(rows) for title, rows in tables.items() if rows[0].point.is_decode and can_plot()},
-        headers=HEADERS,
+        headers=headers(comparison.rows),
         cells=cells,
         floor=describe_floor(comparison.bandwidth) if comparison.bandwidth else None,
     )

@@ -13,8 +13,8 @@ from ggml_flashrt.bench.kernels.shapes import Shape
 from ggml_flashrt.bench.kernels.table import Row as KernelRow
 from ggml_flashrt.bench.kernels.timing import Timing
 from ggml_flashrt.bench.runner import Row, Speed
-from ggml_flashrt.bench.served.verdict import RATE
-from ggml_flashrt.bench.sweeps import Point
+from ggml_flashrt.bench.served.verdict import RATE, ROUNDS
+from ggml_flashrt.bench.sweeps import ROUNDS_TABLE, Point
 from ggml_flashrt.bench.tables import describe_model, printable
 from ggml_flashrt.checks.report import FORMAT_VERSION
 from ggml_flashrt.errors import UserError
@@ -105,8 +105,11 @@ def _served_rows(report: Report) -> Iterator[Row]:
             by_clients = sweep["name"] == "clients"
             who, axis, value = ("", "clients", clients) if by_clients else (", one client", "prompt", length)
             for figure in result["figures"]:
-                if figure["unit"] == RATE and figure["speedup"] is not None:
-                    point = Point(f"Served {figure['metric']}{who}", axis, value, clients, clients, length)
+                if figure["unit"] in (RATE, ROUNDS) and figure["speedup"] is not None:
+                    table = f"Served {figure['metric']}"
+                    if figure["unit"] == ROUNDS:
+                        table = f"{ROUNDS_TABLE} with {result['load']['drafter']}"
+                    point = Point(table + who, axis, value, clients, clients, length)
                     first, middle, last = figure["legs"]
                     yield _row(point, [first, last], [middle], None)
 

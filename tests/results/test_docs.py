@@ -14,7 +14,7 @@ from ggml_flashrt.bench.kernels.timing import Timing
 from ggml_flashrt.bench.runner import Row, Speed
 from ggml_flashrt.bench.served.loads import Load
 from ggml_flashrt.bench.served.report import SweepReport
-from ggml_flashrt.bench.served.verdict import RATE, TIME, Figure, LoadResult
+from ggml_flashrt.bench.served.verdict import RATE, ROUNDS, SHARE, TIME, Figure, LoadResult
 from ggml_flashrt.bench.sweeps import Point
 from ggml_flashrt.checks.report import make_report
 from ggml_flashrt.cli.update_docs import update_docs
@@ -103,6 +103,22 @@ def test_one_block_takes_swept_and_served_rates(project):
     assert readme.index("|32|100.0|400.0|4.00x|+300%|20.0%,onerun|unknown|") < readme.index("|0|100.0|300.0|")
     assert "llama-bench-p0\nllama-server-np32" in readme
     assert "firsttoken" not in readme and "4,096" not in readme
+
+
+def test_drafted_rounds_get_a_table_for_each_drafter_and_their_own_unit(project):
+    def sweep(drafter, ours):
+        figures = [Figure("rounds", ROUNDS, [49, ours, 51], ours / 50), Figure("drafts accepted", SHARE, [0, 0, 0])]
+        loads = [LoadResult(Load(1, 8000, 256, 1, 3, drafter), figures, 3)]
+        return SweepReport(f"drafts by {drafter}", (), ["stock", "FlashRT", "stock"], [], loads, [])
+
+    write_served(project, sweeps=[sweep("MTP", 100), sweep("n-grams", 75)])
+    done, readme = generated(project, "tables b.json")
+    assert done.exit_code == 0, done.stderr
+    by_mtp, by_ngrams = readme.split("Servedroundswith")[1:]
+    assert by_mtp.startswith("MTP") and "|8,000|50.0|100.0|2.00x|" in by_mtp
+    assert by_ngrams.startswith("n-grams") and "|8,000|50.0|75.0|1.50x|" in by_ngrams
+    assert "|stockrounds/s|" in by_mtp and "tok/s" not in readme and "accepted" not in readme
+    assert "|stockrounds/sortok/s|" in generated(project, "headline b.json a.json")[1]
 
 
 @pytest.mark.parametrize(
