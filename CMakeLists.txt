@@ -17,6 +17,7 @@ endforeach()
 set(LLAMA_USE_PREBUILT_UI OFF CACHE BOOL "")
 set(GGML_NATIVE OFF CACHE BOOL "")
 set(GGML_RPC ON CACHE BOOL "")
+option(GGML_FLASHRT_SM80_TWIN "Also compile the forms of the kernels for Ampere and Ada for Hopper, to test them" OFF)
 # libcuda belongs to the driver, which a build machine may lack.
 string(APPEND CMAKE_EXE_LINKER_FLAGS " -Wl,--allow-shlib-undefined")
 

@@ -14,14 +14,24 @@ foreach(header IN LISTS formats)
     configure_file(kernels/matmul/format.cu.in matmul_${format}.cu @ONLY)
     list(PREPEND sources "${CMAKE_CURRENT_BINARY_DIR}/matmul_${format}.cu")
 endforeach()
-add_library(ggml-flashrt SHARED ${sources})
-set_target_properties(ggml-flashrt PROPERTIES CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden CUDA_STANDARD 17
-                                              CUDA_RUNTIME_LIBRARY Shared)
+
+function(flashrt_add_overlay name architectures is_twin)
+    add_library(${name} SHARED ${sources})
+    set_target_properties(${name} PROPERTIES CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden CUDA_STANDARD 17
+                                             CUDA_RUNTIME_LIBRARY Shared CUDA_ARCHITECTURES "${architectures}")
+    target_compile_definitions(${name} PRIVATE "FLASHRT_SM90A=$<BOOL:$<FILTER:${architectures},INCLUDE,^90a>>"
+                                               FLASHRT_IS_TWIN=${is_twin})
+    # Stock's bits need stock's approximations, and no FMA but those that the source spells out.
+    target_compile_options(${name} PRIVATE
+                           "$<$<COMPILE_LANGUAGE:CUDA>:-use_fast_math;-fmad=false;-expt-relaxed-constexpr>")
+    target_link_libraries(${name} PRIVATE flashrt-matchers CUDA::cudart ${CMAKE_DL_LIBS})
+    install(TARGETS ${name} LIBRARY)
+endfunction()
+
 flashrt_architectures(architectures "${CMAKE_CUDA_ARCHITECTURES}")
-set_target_properties(ggml-flashrt PROPERTIES CUDA_ARCHITECTURES "${architectures}")
-target_compile_definitions(ggml-flashrt PRIVATE "FLASHRT_SM90A=$<BOOL:$<FILTER:${architectures},INCLUDE,^90a>>")
-# Stock's bits need stock's approximations, and no FMA but those that the source spells out.
-target_compile_options(ggml-flashrt PRIVATE
-                       "$<$<COMPILE_LANGUAGE:CUDA>:-use_fast_math;-fmad=false;-expt-relaxed-constexpr>")
-target_link_libraries(ggml-flashrt PRIVATE flashrt-matchers CUDA::cudart)
-install(TARGETS ggml-flashrt LIBRARY)
+flashrt_add_overlay(ggml-flashrt "${architectures}" 0)
+if(GGML_FLASHRT_SM80_TWIN)
+    flashrt_add_overlay(ggml-flashrt-sm80 OFF 1)
+    target_compile_options(ggml-flashrt-sm80 PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-gencode=arch=compute_80,code=sm_90>")
+    add_dependencies(ggml-flashrt ggml-flashrt-sm80)
+endif()

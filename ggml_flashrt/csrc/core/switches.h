@@ -25,6 +25,8 @@ inline int switch_number(const char * name, int unset) {
 struct Switches {
     bool disable = switch_on("GGML_CUDA_FLASHRT_DISABLE");
     bool no_batched = switch_on("GGML_FLASHRT_NO_BATCHED");
+    bool invariant = switch_on("GGML_FLASHRT_INVARIANT") && !no_batched;
+    int stand_in = switch_number("GGML_FLASHRT_AS", 0);
     bool no_cache = switch_on("GGML_CUDA_FLASHRT_NO_CACHE");
     std::string fp8_file = switch_text("FRT_FP8");
     int least_fp8_tokens = switch_number("FRT_FP8_MIN_TOKENS", 129);

@@ -4,6 +4,7 @@
 namespace flashrt::attention {
 
 constexpr size_t kMostPartialBytes = size_t(32) << 20;
+constexpr const char * kOverwritesQueries = "the output overwrites queries that a later turn reads";
 
 void lower_lone_query(Lowering & to, LoneQueryArgs args) {
     // The vector form sums in F32 too, and is the quicker one on a short cache.
@@ -21,35 +22,73 @@ void lower_lone_query(Lowering & to, LoneQueryArgs args) {
     }
 }
 
+static AttentionPlan part_of(AttentionPlan plan, size_t first, int sequences) {
+    plan.sequences = sequences;
+    plan.q += first * plan.q_sequence_stride;
+    plan.k.data += first * plan.k.sequence_stride;
+    plan.v.data += first * plan.v.sequence_stride;
+    plan.mask += first * plan.mask_stride;
+    plan.rows += plan.rows ? first * plan.cells : 0;
+    plan.out += first * plan.queries * plan.heads * plan.head_size;
+    return plan;
+}
+
+// Of one sequence.
+static size_t partial_bytes(const PartialArgs & args) {
+    return size_t(args.queries) * args.heads * args.splits * (args.head_size + 2) * sizeof(float);
+}
+
 // Many long sequences take turns with the scratch, which changes none of their bits.
 template <typename Args>
-static void lower_splits(Lowering & to, const AttentionPlan & plan) {
-    Args args{{plan}};
+static void lower_splits(Lowering & to, Args args) {
     if (const Grid grid = configure(args, to.device); grid.refusal) {
         return to.refuse(grid.refusal);
     }
-    const size_t rows = size_t(plan.queries) * plan.heads, partials = rows * args.splits; // of a sequence
-    const size_t sequence_bytes = partials * (plan.head_size + 2) * sizeof(float);
-    const int together =
-        plan.queries > 1 ? plan.sequences : std::clamp<size_t>(kMostPartialBytes / sequence_bytes, 1, plan.sequences);
+    const AttentionPlan plan = args;
+    const int together = plan.queries > 1
+                             ? plan.sequences
+                             : std::clamp<size_t>(kMostPartialBytes / partial_bytes(args), 1, plan.sequences);
     if (together < plan.sequences && plan.overwrites_input) {
-        return to.refuse("the output overwrites queries that a later turn reads");
+        return to.refuse(kOverwritesQueries);
     }
-    args.partial_out = to.scratch.take<float>(together * partials * plan.head_size);
-    args.partial_stats = to.scratch.take<float>(together * partials * 2);
-    for (size_t first = 0; first < size_t(plan.sequences); first += together) {
-        args.sequences = std::min<int>(together, plan.sequences - first);
-        args.q = plan.q + first * plan.q_sequence_stride;
-        args.k.data = plan.k.data + first * plan.k.sequence_stride;
-        args.v.data = plan.v.data + first * plan.v.sequence_stride;
-        args.mask = plan.mask + first * plan.mask_stride;
-        args.rows = plan.rows ? plan.rows + first * plan.cells : nullptr;
-        args.out = plan.out + first * rows * plan.head_size;
+    const size_t partials = size_t(together) * plan.queries * plan.heads * args.splits;
+    args.partial_out = to.scratch.take<float>(partials * plan.head_size);
+    args.partial_stats = to.scratch.take<float>(partials * 2);
+    for (int first = 0; first < plan.sequences; first += together) {
+        static_cast<AttentionPlan &>(args) = part_of(plan, first, std::min(together, plan.sequences - first));
         to.add(args);
         for (int stride = 1; stride == 1 || stride < args.splits; stride *= JoinArgs::kJoinedSplits) {
             to.add(JoinArgs{args, stride});
         }
     }
+}
+
+// Splits are fixed, so the queries of a sequence take turns with the scratch too.
+static void lower_invariant(Lowering & to, const AttentionPlan & plan) {
+    QueriesArgs args{{plan}, true};
+    configure(args, to.device);
+    if (plan.queries == 1 || plan.sequences * partial_bytes(args) <= kMostPartialBytes) {
+        return lower_splits(to, args);
+    }
+    if (plan.overwrites_input) {
+        return to.refuse(kOverwritesQueries);
+    }
+    const int together = std::max<int>(kMostPartialBytes * plan.queries / partial_bytes(args), 1);
+    const Carver start = to.scratch;
+    Carver largest = start;
+    for (int sequence = 0; sequence < plan.sequences; ++sequence) {
+        for (int first = 0; first < plan.queries; first += together) {
+            QueriesArgs turn{{part_of(plan, sequence, 1)}, true};
+            turn.queries = std::min(together, plan.queries - first);
+            turn.q += first * plan.q_query_stride;
+            turn.mask += first * plan.mask_query_stride;
+            turn.out += size_t(first) * plan.heads * plan.head_size;
+            to.scratch = start;
+            lower_splits(to, turn);
+            largest = sequence + first ? largest : to.scratch;
+        }
+    }
+    to.scratch = largest;
 }
 
 static void lower_prefill(Lowering & to, const AttentionPlan & plan) {
@@ -63,12 +102,14 @@ static void lower_prefill(Lowering & to, const AttentionPlan & plan) {
 }
 
 void lower(Lowering & to, const AttentionPlan & plan) {
-    if (plan.queries * plan.sequences == 1) {
+    if (to.level == Level::invariant) {
+        lower_invariant(to, plan);
+    } else if (plan.queries * plan.sequences == 1) {
         lower_lone_query(to, {plan});
     } else if (plan.queries == 1 && is_plain_attention(plan)) {
-        lower_splits<SplitArgs>(to, plan);
+        lower_splits(to, SplitArgs{{plan}});
     } else if (!batched::is_wide(plan.queries * plan.sequences)) {
-        lower_splits<QueriesArgs>(to, plan);
+        lower_splits(to, QueriesArgs{{plan}});
     } else if (to.level == Level::exact) {
         to.add(ExactPrefillArgs{{plan}});
     } else {

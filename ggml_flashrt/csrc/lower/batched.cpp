@@ -67,7 +67,8 @@ static void multiply(Lowering & to, MatmulArgs all) {
                 if (product.up.data && product.up.format != format) {
                     to.refuse("gate and up have different formats");
                 }
-                if (format == GGML_TYPE_BF16 && all.tokens > to.device.tuning.most_bf16_tokens && !all.groups.experts) {
+                if (format == GGML_TYPE_BF16 && all.tokens > to.device.tuning.most_bf16_tokens && !all.groups.experts &&
+                    to.level != Level::invariant) {
                     to.refuse("cuBLAS is quicker with BF16 weights");
                 }
                 args.groups = product.pairs_per_row ? all.groups : args.groups;

@@ -6,7 +6,7 @@ namespace {
 
 template <typename Products>
 void lower_part(Lowering & to, const Products & plan) {
-    plan.tokens == 1 ? one_token::lower(to, plan) : batched::lower(to, plan);
+    to.is_lone(plan.tokens) ? one_token::lower(to, plan) : batched::lower(to, plan);
 }
 
 void lower_part(Lowering & to, const FfnPlan & plan) {
@@ -83,7 +83,7 @@ const char * product_refusal(const Weights & weights, int tokens, Level level) {
     if (!format.chunk_bytes) {
         return "no kernel reads the weights' format";
     }
-    if (tokens > 1 && (level == Level::exact ? weights.format != exact::MatmulArgs::kFormat : !format.decodes)) {
+    if (level == Level::exact ? tokens > 1 && weights.format != exact::MatmulArgs::kFormat : !format.decodes) {
         return "no kernel reads the weights' format in a batch";
     }
     return nullptr;

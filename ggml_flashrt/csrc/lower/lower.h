@@ -63,6 +63,9 @@ struct Lowering {
         return run;
     }
 
+    // Whether products take the kernels for one token.
+    bool is_lone(int tokens) const { return tokens == 1 && level != Level::invariant; }
+
     void refuse(const char * reason) { refusal = refusal ? refusal : reason; }
 };
 

@@ -44,14 +44,18 @@ static void add_precise(Lowering & to, const MixerArgs & args, float * const * o
 }
 
 static void add_products(Lowering & to, MixerArgs & args) {
+    const bool lone = to.is_lone(args.tokens);
     Projections products{args.tokens, args.x, args.norm, nullptr, args.constant};
     for (int i = 0; i < RecurrentPlan::kInputs; ++i) {
         const Weights & matrix = args.matrices[i];
-        products.matrices[i] = args.is_precise(i) ? Weights{} : matrix;
+        products.matrices[i] = !lone && args.is_precise(i) ? Weights{} : matrix;
         args.inputs[i] = {products.outs[i] = to.scratch.take<float>(size_t(args.tokens) * matrix.rows), matrix.rows};
     }
+    if (lone) {
+        return one_token::project(to, products);
+    }
     add_precise(to, args, products.outs);
-    args.tokens == 1 ? one_token::project(to, products) : batched::project(to, products);
+    batched::project(to, products);
 }
 
 void lower(Lowering & to, const RecurrentPlan & plan) {

@@ -47,4 +47,15 @@ Device describe_device(int compute_capability, int sm_count, size_t shared_bytes
     return device;
 }
 
+std::optional<Device> standing_in(const Device & device, int compute_capability) {
+    constexpr Device kOthers[] = {
+        {80, 108, 163 << 10}, {89, 128, 99 << 10}, {120, 170, 99 << 10}}; // A100, RTX 4090 and 5090
+    for (const Device & other : kOthers) {
+        if (other.compute_capability == compute_capability && device.compute_capability == 90) {
+            return describe_device(compute_capability, other.sm_count, other.shared_bytes, false);
+        }
+    }
+    return compute_capability ? std::nullopt : std::optional(device);
+}
+
 } // namespace flashrt

@@ -92,7 +92,7 @@ bool match_attention(Walk & walk, Plan & plan) {
         !ggml_are_same_shape(k, v) || k->ne[3] != (rows ? 1 : sequences)) {
         return walk.decline("the queries or the cache are misaligned, or K and V differ in shape");
     }
-    const bool is_short = tokens == 1 && cells < site.device.tuning.long_cells;
+    const bool is_short = tokens == 1 && site.level != Level::invariant && cells < site.device.tuning.long_cells;
     if (walk.exact() || is_short) {
         args.splitting = site.stock_splitting(node, args);
     }

@@ -15,7 +15,7 @@ bool match_denseffn(Walk & walk, Plan & plan) {
     if (down ? down->tokens != glu->gate.tokens : walk.site().fp8) {
         return false;
     }
-    if (!down && glu->gate.tokens == 1 && (overlap(glu->out, in) || (norm && overlap(glu->out, norm->weight)))) {
+    if (!down && walk.exact() && (overlap(glu->out, in) || (norm && overlap(glu->out, norm->weight)))) {
         return walk.decline("the output overwrites an operand");
     }
     const MergePart merged = down ? take_merge(walk, down->out) : MergePart{glu->out, {data_of(glu->out)}};

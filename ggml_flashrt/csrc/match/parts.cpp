@@ -147,9 +147,9 @@ std::optional<ProjectionPart> take_projection(Walk & walk, ggml_op op, Tensor so
     if (site.fp8 != (weights.fp8 != nullptr)) {
         return {};
     }
-    const char * reason =
-        site.product_refusal(weights, is_small && weight->type == GGML_TYPE_F32 ? 1 : tokens, site.level);
-    if (reason || (tokens == 1 && (reason = stock_leaves_vector_order(product, site.device)))) {
+    const char * reason = is_small && weight->type == GGML_TYPE_F32 ? site.product_refusal(weights, 1, Level::exact)
+                                                                    : site.product_refusal(weights, tokens, site.level);
+    if (reason || (walk.exact() && tokens == 1 && (reason = stock_leaves_vector_order(product, site.device)))) {
         walk.decline(reason);
         return {};
     }

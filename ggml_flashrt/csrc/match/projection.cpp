@@ -14,7 +14,7 @@ static bool match_projection(Walk & walk, Plan & plan, ggml_op op, bool with_res
         return false;
     }
     const bool overwrites_input = overlap(merged.out, part->in);
-    if (part->ids && part->tokens == 1 && (overwrites_input || overlap(merged.out, part->ids))) {
+    if (part->ids && walk.exact() && (overwrites_input || overlap(merged.out, part->ids))) {
         return walk.decline("the output overwrites an operand");
     }
     plan = ProjectionPlan{part->tokens,     data_of(part->in), part->ids && part->in->ne[1] > 1,

@@ -170,7 +170,7 @@ private:
     Tensor take_product(RecurrentPlan::Input input) {
         const bool small = input == RecurrentPlan::rate || input == RecurrentPlan::strength;
         const auto part = take_lone_projection(walk_, GGML_OP_MUL_MAT, norm_->out, small);
-        if (!part || (part->matrix.format == GGML_TYPE_F32 && part->tokens > 1 && part->out != part->product)) {
+        if (!part || (part->matrix.format == GGML_TYPE_F32 && !walk_.exact() && part->out != part->product)) {
             return nullptr;
         }
         plan_.matrices[input] = part->matrix;

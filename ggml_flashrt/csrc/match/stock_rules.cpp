@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "ggml-impl.h"
+#include "plan/staging.h"
 
 namespace flashrt {
 
@@ -107,6 +108,15 @@ bool stock_may_fuse(Tensor last, Tensor next) {
     default:
         return false;
     }
+}
+
+bool stock_depends_on_width(Tensor node) {
+    const int64_t tokens = is_product(node)                      ? tokens_of(node)
+                           : node->op == GGML_OP_FLASH_ATTN_EXT  ? node->ne[2] * node->ne[3]
+                           : node->op == GGML_OP_GATED_DELTA_NET ? node->src[0]->ne[2] * node->src[0]->ne[3]
+                           : node->op == GGML_OP_SSM_SCAN        ? node->src[1]->ne[2] * node->src[1]->ne[3]
+                                                                 : 0;
+    return tokens > 0 && !batched::is_wide(tokens);
 }
 
 bool stock_has_top_k(int experts) {

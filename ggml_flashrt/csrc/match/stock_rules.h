@@ -33,6 +33,9 @@ bool stock_fuses_norm_and_add(const Walk & walk);
 // Whether a kernel of stock's that starts with row-wise nodes may go on from `last` to `next`, which may be null.
 bool stock_may_fuse(Tensor last, Tensor next);
 
+// Whether stock's result for a token of this node, in a step of up to 128, may depend on the other tokens.
+bool stock_depends_on_width(Tensor node);
+
 // Whether its fused top-k is compiled for this many experts. With any other count it sorts, and rounds otherwise.
 bool stock_has_top_k(int experts);
 

@@ -15,7 +15,7 @@
 namespace flashrt {
 
 // What a window promises; docs/numerics.md has the terms.
-enum class Level { exact, reordered, approximate };
+enum class Level { exact, reordered, approximate, invariant };
 
 // One matrix, or the chosen experts of one.
 struct ProjectionPlan {

@@ -56,7 +56,7 @@ struct RecurrentPlan {
     // In a batch, the small products of floats keep more bits than a staged input has.
     constexpr bool is_precise(int input) const {
         const Weights & matrix = matrices[input];
-        return tokens > 1 && input >= rate && !matrix.scale && !matrix.bias &&
+        return input >= rate && !matrix.scale && !matrix.bias &&
                (matrix.format == GGML_TYPE_F32 || matrix.format == GGML_TYPE_BF16);
     }
 

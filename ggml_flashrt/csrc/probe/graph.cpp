@@ -140,6 +140,7 @@ PROBE_API const char * frt_graph_match(frt_graph * graph, int compute_capability
     json nodes = json::array(), matches = nodes, declines = nodes;
     std::map<Tensor, int> earlier;
     const Switches switches;
+    const Device device = describe_device(compute_capability, sm_count, shared_bytes, true);
     const Matcher matcher{switches};
     const std::map<std::string, Fp8Product> fp8_products = pretended_fp8_products(switches);
     for (int index = 0, covered = -1; index < cgraph->n_nodes; ++index) {
@@ -149,7 +150,7 @@ PROBE_API const char * frt_graph_match(frt_graph * graph, int compute_capability
         if (index <= covered || !computes(node)) {
             continue;
         }
-        Site site{cgraph, index, describe_device(compute_capability, sm_count, shared_bytes, true)};
+        Site site{cgraph, index, standing_in(device, switches.stand_in).value_or(device)};
         site.stock_splitting = [](Tensor, const AttentionPlan & args) {
             const auto lone = args.head_size > 128 ? Splitting::mma_f16 : Splitting::vector;
             return Splitting{args.queries == 1 ? lone : Splitting::mma_rows, 1, 8};

@@ -39,14 +39,14 @@ Audit::Audit(const flashrt_host & host, Launcher & launcher)
 bool Audit::run(const Queue & queue, const Match & match, Tensor first) {
     const auto * attention = std::get_if<AttentionPlan>(&match.plan);
     const bool against_stock = attention && attention->queries == 1 && is_plain_attention(*attention) &&
-                               checks_attention() && match.level() != Level::exact &&
+                               checks_attention() && match.level != Level::exact &&
                                ++attention_calls_ % attention_period_ == 0 && can_read(queue);
     // Stock goes first, since our output may overwrite the queries.
     const std::vector<float> stock =
         against_stock ? stock_attention(host_, queue, *attention, first, attention_vector_) : std::vector<float>();
 
     const bool ran = wants_reference(match) && can_read(queue) ? run_against_reference(queue, match, first)
-                                                               : launcher_.run(queue, match.plan, match.level());
+                                                               : launcher_.run(queue, match.plan, match.level);
     if (ran && !stock.empty()) {
         std::fprintf(stderr, "frt-attncheck %s call %ld %s-%dseq %s\n", window_table()[match.window].name.c_str(),
                      attention_calls_, attention_vector_ ? "vec" : "stock", attention->sequences,
@@ -56,8 +56,8 @@ bool Audit::run(const Queue & queue, const Match & match, Tensor first) {
 }
 
 bool Audit::wants_reference(const Match & match) const {
-    return reference_ && match.level() == Level::reordered && token_count(match.plan) >= kLeastTokens &&
-           checked_calls_[match.window + match.staged] < kCheckedCalls;
+    return reference_ && window_table()[match.window].level == Level::reordered &&
+           token_count(match.plan) >= kLeastTokens && checked_calls_[match.window + match.staged] < kCheckedCalls;
 }
 
 bool Audit::can_read(const Queue & queue) {
@@ -75,13 +75,13 @@ bool Audit::run_against_reference(const Queue & queue, const Match & match, Tens
         attention && batched::is_wide(token_count(match.plan))) {
         stock = stock_attention(host_, queue, *attention, first, false);
         if (stock.empty()) {
-            return launcher_.run(queue, match.plan, match.level());
+            return launcher_.run(queue, match.plan, match.level);
         }
     }
     const reference::Check finish =
         reference::prepare(device_memory(queue), match.plan, checked_calls_[match.window], stock);
     Trace trace;
-    if (!launcher_.run(queue, match.plan, match.level(), &trace)) {
+    if (!launcher_.run(queue, match.plan, match.level, &trace)) {
         return false;
     }
     for (size_t row = match.window; row <= match.window + match.staged; ++row) {

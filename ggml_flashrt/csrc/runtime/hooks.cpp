@@ -4,10 +4,12 @@
 #include "core/check.h"
 #include "ggml-impl.h"
 #include "lower/tuning.h"
+#include "match/stock_rules.h"
 #include "runtime/audit.h"
 #include "runtime/flashrt.h"
 #include "runtime/fp8_copies.h"
 #include "runtime/fp8_products.h"
+#include "runtime/stand_in.h"
 #include "runtime/stock_splitting.h"
 #include "runtime/table.h"
 
@@ -42,6 +44,9 @@ struct flashrt_context {
 };
 
 flashrt_context * flashrt_create(int cuda_device, flashrt_host host) {
+    if (const auto other = twin<flashrt_create>()) {
+        return other(cuda_device, host);
+    }
     const auto ask = [&](cudaDeviceAttr attribute) {
         int value;
         check(cudaDeviceGetAttribute(&value, attribute, cuda_device), "describing the GPU");
@@ -53,11 +58,15 @@ flashrt_context * flashrt_create(int cuda_device, flashrt_host host) {
     if (Switches().disable || device.compute_capability < 80) {
         return nullptr;
     }
+    device = device_to_act_as(device);
     device.ordinal = cuda_device;
     return new flashrt_context{host, device};
 }
 
 void flashrt_destroy(flashrt_context * context) {
+    if (const auto other = twin<flashrt_destroy>()) {
+        return other(context);
+    }
     if (context && context->switches.stats) {
         const std::vector<Window> & table = window_table();
         for (size_t row = 0; row < table.size(); ++row) {
@@ -74,10 +83,16 @@ void flashrt_destroy(flashrt_context * context) {
 }
 
 void flashrt_buffer_freed(const ggml_backend_buffer * buffer) {
+    if (const auto other = twin<flashrt_buffer_freed>()) {
+        return other(buffer);
+    }
     fp8::drop_copies(buffer);
 }
 
 int flashrt_run(flashrt_context * context, const ggml_cgraph * graph, int first) {
+    if (const auto other = twin<flashrt_run>()) {
+        return other(context, graph, first);
+    }
     if (!context) {
         return 0;
     }
@@ -97,6 +112,10 @@ int flashrt_run(flashrt_context * context, const ggml_cgraph * graph, int first)
         }
     });
     if (!match) {
+        if (Tensor node = graph->nodes[first]; context->switches.invariant && stock_depends_on_width(node)) {
+            context->say_once(std::string("flashrt: GGML_FLASHRT_INVARIANT cannot hold, since stock runs a ") +
+                              ggml_op_name(node->op) + "; GGML_FLASHRT_DEBUG=1 says why");
+        }
         return 0;
     }
     for (int index = first; index <= match->last; ++index) {
@@ -106,7 +125,7 @@ int flashrt_run(flashrt_context * context, const ggml_cgraph * graph, int first)
         }
     }
     const auto sequel = context->audit.checks_attention() ? std::nullopt : context->matcher.find_sequel(site, *match);
-    if (!(sequel ? context->launcher.run(queue, sequel->plan, sequel->level())
+    if (!(sequel ? context->launcher.run(queue, sequel->plan, sequel->level)
                  : context->audit.run(queue, *match, graph->nodes[first]))) {
         context->say_once("flashrt: no GPU memory for scratch, so stock kernels run in place of some windows");
         return 0;
@@ -122,6 +141,9 @@ int flashrt_run(flashrt_context * context, const ggml_cgraph * graph, int first)
 }
 
 const char * flashrt_fired(int row, long long * count) {
+    if (const auto other = twin<flashrt_fired>()) {
+        return other(row, count);
+    }
     if (size_t(row) >= window_table().size()) {
         return nullptr;
     }

@@ -89,11 +89,13 @@ const std::vector<Window> & window_table() {
 }
 
 Matcher::Matcher(const Switches & switches)
-    : most_attention_sequences_(switches.most_attention_sequences), least_fp8_tokens_(switches.least_fp8_tokens) {
+    : most_attention_sequences_(switches.most_attention_sequences), least_fp8_tokens_(switches.least_fp8_tokens),
+      invariant_(switches.invariant) {
     for (const Window & window : window_table()) {
         std::string name = window.name;
         std::transform(name.begin(), name.end(), name.begin(), ::toupper);
         const bool allowed = (window.level == Level::exact || !switches.no_batched) &&
+                             !(invariant_ && (window.most_tokens == 1 || window.fp8)) &&
                              (!window.opt_in || switch_on(window.fp8 ? "FRT_FP8" : "FRT_" + name));
         enabled_.push_back(allowed && !switches.disable && !switch_on("GGML_FLASHRT_NO_" + name));
         fp8_ |= window.fp8 && window.match && enabled_.back();
@@ -124,16 +126,17 @@ std::optional<Match> Matcher::find(Site site, const Declined & declined) const {
         if (!window.match || !enabled_[row] || (looks_ahead && window.match == match_rows)) {
             continue;
         }
-        site.least_tokens = window.least_tokens;
+        const bool invariant = invariant_ && window.most_tokens == batched::kMostNarrowTokens;
+        site.least_tokens = invariant ? 1 : window.least_tokens;
         site.most_tokens = window.most_tokens;
-        site.level = window.level;
+        site.level = invariant ? Level::invariant : window.level;
         site.fp8 = window.fp8;
         site.with_stage = row + 1 < table.size() && !table[row + 1].match && enabled_[row + 1];
         site.reason = nullptr;
         Walk walk(site);
         Plan plan;
-        if (window.match(walk, plan) && !(site.reason = lower(plan, window.level, site.device).refusal)) {
-            return Match{row, has_stage(plan), walk.last(), plan};
+        if (window.match(walk, plan) && !(site.reason = lower(plan, site.level, site.device).refusal)) {
+            return Match{row, has_stage(plan), walk.last(), plan, site.level};
         }
         if (site.reason) {
             declined(window, site.reason);
@@ -145,8 +148,9 @@ std::optional<Match> Matcher::find(Site site, const Declined & declined) const {
 std::optional<Match> Matcher::find_sequel(Site site, const Match & match) const {
     const auto * normed = std::get_if<NormedPlan>(&match.plan);
     site.first = match.last + 1;
-    Tensor node =
-        normed && normed->tokens == 1 && normed->has_heads ? Walk(site).peek(GGML_OP_FLASH_ATTN_EXT) : nullptr;
+    Tensor node = normed && match.level == Level::exact && normed->tokens == 1 && normed->has_heads
+                      ? Walk(site).peek(GGML_OP_FLASH_ATTN_EXT)
+                      : nullptr;
     auto next = node ? find(site, [](const Window &, const char *) {}) : std::nullopt;
     const auto joined = next && token_count(next->plan) == 1
                             ? join_heads(*normed, std::get<AttentionPlan>(next->plan), node)
@@ -156,7 +160,7 @@ std::optional<Match> Matcher::find_sequel(Site site, const Match & match) const 
     }
     next->plan = *normed;
     std::get<NormedPlan>(next->plan).joined = joined;
-    return lower(next->plan, next->level(), site.device).refusal ? std::nullopt : next;
+    return lower(next->plan, next->level, site.device).refusal ? std::nullopt : next;
 }
 
 } // namespace flashrt

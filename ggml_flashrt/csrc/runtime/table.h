@@ -31,8 +31,7 @@ struct Match {
     bool staged;   // the next row, its stage, fired too
     int last;      // node
     Plan plan;
-
-    Level level() const { return window_table()[window].level; }
+    Level level;
 };
 
 // The table, less what the environment switches off.
@@ -50,7 +49,7 @@ public:
 private:
     std::vector<bool> enabled_;
     int most_attention_sequences_, least_fp8_tokens_;
-    bool fp8_ = false;
+    bool invariant_, fp8_ = false;
 };
 
 } // namespace flashrt

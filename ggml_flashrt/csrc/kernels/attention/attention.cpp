@@ -42,14 +42,16 @@ Grid configure(QueriesArgs & args, const Device & device) {
     args.run_queries = ceil_div(args.queries, args.runs);
     // Each run reads the cache again. Stock reads it once, but first converts all of one that is not F16.
     const Tuning & tuning = device.tuning;
-    if (args.runs > (args.reads_f16() && args.cells >= tuning.long_cells ? tuning.most_f16_runs : tuning.most_runs)) {
+    if (!args.invariant &&
+        args.runs > (args.reads_f16() && args.cells >= tuning.long_cells ? tuning.most_f16_runs : tuning.most_runs)) {
         return refuse("stock's kernel is quicker with this many queries");
     }
     const int blocks = args.kv_heads * args.passes * args.runs;
     const int places = device.sm_count * (args.head_size > 256 ? 1 : 2);
-    args.split_cells = args.queries == 1 ? std::min(32768 / args.head_size, AttentionPlan::kPaddedCells)
-                                         : round_up(ceil_div(args.cells, std::max(places / blocks / args.sequences, 1)),
-                                                    QueriesArgs::kTileCells);
+    args.split_cells =
+        args.queries == 1 || args.invariant
+            ? std::min(32768 / args.head_size, AttentionPlan::kPaddedCells)
+            : round_up(ceil_div(args.cells, std::max(places / blocks / args.sequences, 1)), QueriesArgs::kTileCells);
     args.splits = ceil_div(args.cells, args.split_cells);
     return {{blocks, args.splits, args.sequences}, 128};
 }

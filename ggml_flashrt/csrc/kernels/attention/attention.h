@@ -35,6 +35,8 @@ void launch(const Queue & queue, const Grid & grid, const SplitArgs & args);
 struct QueriesArgs : PartialArgs {
     static constexpr int kTileCells = 64, kMostQueries = 8; // of a block
 
+    bool invariant = false; // the splits are fixed for any number of queries
+
     // What configure finds: a block's share of a KV head's query heads and of the queries, and how many blocks those
     // make.
     int group_heads = 0, run_queries = 0, passes = 0, runs = 0;
