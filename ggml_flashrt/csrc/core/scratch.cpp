@@ -1,6 +1,8 @@
 #include "core/scratch.h"
 
 #include <algorithm>
+#include <fstream>
+#include <string>
 
 #include "core/carver.h"
 #include "core/check.h"
@@ -9,11 +11,27 @@ namespace flashrt {
 
 constexpr size_t kMiB = size_t(1) << 20;
 
-void * try_to_allocate(size_t bytes, size_t room) {
+// Where the GPU shares the host's memory, CUDA counts the page cache as taken, and a mapped model fills that.
+static size_t available_bytes() {
     size_t free, total;
+    int device, integrated;
     check(cudaMemGetInfo(&free, &total), "asking for free GPU memory");
+    check(cudaGetDevice(&device), "asking for the GPU");
+    check(cudaDeviceGetAttribute(&integrated, cudaDevAttrIntegrated, device), "describing the GPU");
+    if (integrated) {
+        std::ifstream fields("/proc/meminfo");
+        for (std::string name; fields >> name;) {
+            if (size_t kibibytes; name == "MemAvailable:" && fields >> kibibytes) {
+                return kibibytes << 10;
+            }
+        }
+    }
+    return free;
+}
+
+void * try_to_allocate(size_t bytes, size_t room) {
     void * data = nullptr;
-    if (bytes + room <= free && cudaMalloc(&data, bytes) != cudaSuccess) {
+    if (bytes + room <= available_bytes() && cudaMalloc(&data, bytes) != cudaSuccess) {
         cudaGetLastError(); // or the host's next check would report it
         return nullptr;
     }

@@ -14,7 +14,8 @@ Grid configure(LoneQueryArgs & args, const Device & device) {
     }
     const Splitting::Form form = args.splitting.form;
     const bool vector = args.splitting.is_vector();
-    if (LoneQueryArgs::room(form, args.head_size) > device.shared_bytes || (vector && args.head_size > 256)) {
+    args.takes_turns = LoneQueryArgs::room(form, args.head_size) > device.shared_bytes;
+    if (vector ? args.head_size > 256 : args.takes_turns) {
         return refuse("a tile of the cache does not fit in shared memory");
     }
     if (form == Splitting::mma_f32 && !args.is_plain()) {

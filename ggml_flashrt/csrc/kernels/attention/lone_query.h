@@ -20,6 +20,7 @@ struct LoneQueryArgs : AttentionPlan {
     // What configure finds:
     int ratio = 0, group_heads = 0; // query heads for each KV head, and in a block
     bool clustered = false;         // a group's blocks join their splits themselves
+    bool takes_turns = false;       // K and V share their place in shared memory, for lack of room
     bool streams = false;           // the cache is too long to keep in L2
 
     // The most that a block takes of shared memory.

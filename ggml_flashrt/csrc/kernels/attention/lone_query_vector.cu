@@ -12,10 +12,11 @@ namespace {
 
 constexpr int kWarps = kVectorWarps, kWarpCells = kVectorCells;
 
-template <int kHeadSize>
+// With one buffer, K and V take turns in it.
+template <int kHeadSize, int kBuffers>
 struct Shared {
     union {
-        CellRows<Cells::f16, kHeadSize, kWarpCells> cells[2];
+        CellRows<Cells::f16, kHeadSize, kWarpCells> cells[kBuffers];
         float sums[kMostHeads][kHeadSize];
     } warps[kWarps];
     FreshHeads<kHeadSize> fresh;
@@ -43,8 +44,8 @@ constexpr int query_place(int place) {
 }
 
 // Eight lanes share two cells. Each sums 8 values in every 64.
-template <int kHeadSize, int kHeads, typename Buffer>
-__device__ __forceinline__ void find_scores(Shared<kHeadSize> & shared, const Buffer & keys, const Column & column,
+template <int kHeadSize, int kHeads, typename Shared, typename Buffer>
+__device__ __forceinline__ void find_scores(Shared & shared, const Buffer & keys, const Column & column,
                                             int first_place, bool bf16, float cap) {
     const int lane = threadIdx.x % 32;
     float sums[2][kHeads] = {};
@@ -81,8 +82,8 @@ __device__ __forceinline__ void find_scores(Shared<kHeadSize> & shared, const Bu
     }
 }
 
-template <int kHeadSize, int kHeads, typename Buffer>
-__device__ __forceinline__ void add_values(Shared<kHeadSize> & shared, const Buffer & values,
+template <int kHeadSize, int kHeads, typename Shared, typename Buffer>
+__device__ __forceinline__ void add_values(Shared & shared, const Buffer & values,
                                            float (&sums)[kHeads][kHeadSize / 32], bool bf16) {
     constexpr int kPerLane = kHeadSize / 32;
     using Bits = std::conditional_t<kPerLane == 8, uint4, std::conditional_t<kPerLane == 4, uint2, uint32_t>>;
@@ -104,11 +105,11 @@ __device__ __forceinline__ void add_values(Shared<kHeadSize> & shared, const Buf
     }
 }
 
-template <Cells kKind, int kHeadSize, int kHeads, bool kPlain>
+template <Cells kKind, int kHeadSize, int kHeads, bool kPlain, int kBuffers = 2>
 __global__ void __launch_bounds__(32 * kWarps, kHeadSize > 128 ? 1 : 2)
     attend_vectors(const __grid_constant__ LoneQueryArgs args) {
     extern __shared__ __align__(16) char memory[];
-    Shared<kHeadSize> & shared = *reinterpret_cast<Shared<kHeadSize> *>(memory);
+    auto & shared = *reinterpret_cast<Shared<kHeadSize, kBuffers> *>(memory);
     const int warp = warp_index(), lane = threadIdx.x % 32, quarter = warp / 4, tiles = args.cells / kTileCells;
     const int own_head = warp % 4; // whose softmax this warp keeps, for its quarter
     const HeadGroup group(args);
@@ -122,12 +123,12 @@ __global__ void __launch_bounds__(32 * kWarps, kHeadSize > 128 ? 1 : 2)
     Column column = column_in(blockIdx.x), next = column_in(blockIdx.x + gridDim.x);
     const CellBuffer<kKind, kHeadSize, kWarpCells> keys(source_of(args, 0, group, shared.fresh),
                                                         shared.warps[warp].cells[0]),
-        values(source_of(args, 1, group, shared.fresh), shared.warps[warp].cells[1]);
+        values(source_of(args, 1, group, shared.fresh), shared.warps[warp].cells[kBuffers - 1]);
     const bool bf16 = kKind == Cells::expanded && args.splitting.form == Splitting::vector_bf16;
     QuarterSoftmax softmax(args, group, shared.softmax);
     HeadTaker<kHeadSize, kPlain> heads(args, group);
     keys.request(column);
-    values.request(column);
+    kBuffers == 2 ? values.request(column) : commit_copies();
     const Parts<kHeadSize, true> parts(args, group, shared.inbox, quarter);
     heads.take(shared.fresh,
                [&](int head, int place, float x) { shared.queries[head][query_place(place)] = x * args.scale; });
@@ -143,7 +144,7 @@ __global__ void __launch_bounds__(32 * kWarps, kHeadSize > 128 ? 1 : 2)
         } else if (lane < kHeads * kWarpCells) {
             shared.softmax.scores[lane / kWarpCells][first_place + 4 * (lane % kWarpCells)] = -INFINITY;
         }
-        keys.request(next);
+        kBuffers == 2 ? keys.request(next) : (values.request(column), commit_copies());
         __syncthreads();
         if (own_head < kHeads) {
             shared.weights[own_head][4 * quarter + lane % 4][lane / 4] = softmax.weigh();
@@ -158,7 +159,7 @@ __global__ void __launch_bounds__(32 * kWarps, kHeadSize > 128 ? 1 : 2)
                 sums[i % kHeads][i / kHeads] *= shared.softmax.fades[i % kHeads][quarter];
             }
         }
-        values.request(next);
+        kBuffers == 2 ? values.request(next) : (keys.request(next), commit_copies());
         column = next;
         next = later;
     }
@@ -179,13 +180,18 @@ void launch_vectors(const Queue & queue, const Grid & grid, const LoneQueryArgs 
     with_head_size<256>(args.head_size, [&](auto size) {
         auto kernel = attend_vectors<Cells::expanded, size, 2, false>;
         if constexpr (size > 128) {
+            if (args.takes_turns) {
+                kernel = args.reads_f16() ? attend_vectors<Cells::f16, size, 2, false, 1>
+                                          : attend_vectors<Cells::expanded, size, 2, false, 1>;
+                return launch_with<Shared<size, 1>, kSharedBytes>(queue, grid, kernel, args);
+            }
             kernel = args.reads_f16() ? attend_vectors<Cells::f16, size, 2, false> : kernel;
         } else if (args.is_plain()) {
             kernel = args.group_heads == 1   ? attend_vectors<Cells::f16, size, 1, true>
                      : args.group_heads == 2 ? attend_vectors<Cells::f16, size, 2, true>
                                              : attend_vectors<Cells::f16, size, kMostHeads, true>;
         }
-        launch_with<Shared<size>, LoneQueryArgs::room(Splitting::vector, size)>(queue, grid, kernel, args);
+        launch_with<Shared<size, 2>, LoneQueryArgs::room(Splitting::vector, size)>(queue, grid, kernel, args);
     });
 }
 
