@@ -14,7 +14,7 @@ from ggml_flashrt.results.comparison import headline_rows
 from ggml_flashrt.results.stored import Report, Stored, read_report, swept_rows
 
 WORKS = ("one token", "8 sequences", "prefill")
-HEADERS = ("file", "weights", "cache", "in windows", "stock tok/s", *WORKS)
+HEADERS = ("file", "weights", "cache", "in windows", "stock tok/s", *WORKS, "share of floor")
 
 
 @dataclass(frozen=True)
@@ -48,8 +48,10 @@ def read_gain(path: Path) -> Stored[Gain]:
 
 def gain_cells(gain: Gain) -> list[str]:
     facts = [gain.name, ", ".join(gain.types), str(gain.cache), f"{gain.weight_share:.0%}"]
-    return [*facts, f"{gain.rows[WORKS[0]].stock.median:,.0f}", *(f"{gain.rows[work].speedup:.2f}x" for work in WORKS)]
+    lone = gain.rows[WORKS[0]]
+    share = f"{lone.flashrt.median / lone.floor:.0%}" if lone.floor else "unknown"
+    return [*facts, f"{lone.stock.median:,.0f}", *(f"{gain.rows[work].speedup:.2f}x" for work in WORKS), share]
 
 
 def format_gains(cells: Sequence[Sequence[str]]) -> str:
-    return tabulate(cells, HEADERS, "pipe", disable_numparse=True, colalign=(*3 * ["left"], *5 * ["right"]))
+    return tabulate(cells, HEADERS, "pipe", disable_numparse=True, colalign=(*3 * ["left"], *6 * ["right"]))
