@@ -25,7 +25,7 @@ from ggml_flashrt.host.build import BuildRequest, ensure_builds, ensure_matchers
 from ggml_flashrt.host.builds import Builds
 from ggml_flashrt.host.graph import Gpu
 from ggml_flashrt.host.kv_cache import F16_CACHE, KvCache
-from ggml_flashrt.host.matching import ONE_TOKEN, match_batches, match_model
+from ggml_flashrt.host.matching import match_model
 from ggml_flashrt.models.inspect import Model, check_model
 
 SWITCH_PREFIXES = ("FRT_", "GGML_FLASHRT_NO_", "GGML_CUDA_")
@@ -89,7 +89,7 @@ def _show_model(request: BuildRequest, model: Model, card: Card, cache: KvCache)
     notice(f"Reading {path}")
     matchings = match_model(builds, path, card.gpu, cache)
     one_token, _, prefill = matchings.values()
-    (with_f16,) = [one_token] if cache == F16_CACHE else match_batches(builds, path, card.gpu, [ONE_TOKEN])
+    plain_token, _, plain_prefill = (matchings if cache == F16_CACHE else match_model(builds, path, card.gpu)).values()
     click.echo(f"\nWindows on {where},")
     click.echo(f"with every layer on the GPU, flash attention and a cache of {cache} for each sequence.")
     for batch, matching in matchings.items():
@@ -97,7 +97,7 @@ def _show_model(request: BuildRequest, model: Model, card: Card, cache: KvCache)
         _show(describe_matching(matching))
     click.echo("\nA window may also decline for where a GPU's buffers lie; run with GGML_FLASHRT_DEBUG=1 to see that.")
     click.echo(f"\nWill it gain on {card.name}?")
-    _show(Forecast(model, card, cache, one_token, with_f16, prefill, read_measured()).lines())
+    _show(Forecast(model, card, cache, one_token, prefill, (plain_token, plain_prefill), read_measured()).lines())
 
 
 def _show(rows: Iterable[tuple[str, str]]) -> None:

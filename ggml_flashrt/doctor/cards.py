@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.host.graph import Gpu
 
-SHARED_KIB = {70: 96, 75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99, 121: 99}
+SHARED_KIB = {70: 96, 75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 110: 227, 120: 99, 121: 99}
 VARIANTS = {"ti", "super", "laptop", "mobile", "pcie", "nvl", "40gb"}  # each makes another card of a name
 # The architecture, the SMs, the memory's GB/s and its GiB.
 SPECIFICATIONS = {
@@ -30,6 +30,7 @@ SPECIFICATIONS = {
     "H100 PCIe": (90, 114, 2000, 80),
     "H200": (90, 132, 4800, 141),
     "B200": (100, 148, 7700, 180),
+    "Thor": (110, 20, 273, 128),
     "RTX 5060 Ti": (120, 36, 448, 16),
     "RTX 5070 Ti": (120, 70, 896, 16),
     "RTX 5080": (120, 84, 960, 16),

@@ -32,8 +32,8 @@ class Forecast:
     card: Card
     cache: KvCache
     matching: Matching  # of one token
-    with_f16: Matching  # the same with an F16 cache
     prefill: Matching
+    with_f16: Sequence[Matching]  # the same two with an F16 cache
     measured: Sequence[Gain]
 
     def lines(self) -> Iterator[tuple[str, str]]:
@@ -84,8 +84,10 @@ class Forecast:
         if 0 < self.card.memory_bytes < self.model.file_bytes:
             sizes = f"{self.model.file_bytes / 2**30:.1f} GiB do not fit in {self.card.memory_bytes >> 30}"
             yield f"the file's {sizes}: windows take only what is on a GPU, so expect less"
-        if lost := [window for window in self.with_f16.counts() if window not in self.matching.counts()]:
-            yield f"a cache of {self.cache} loses {', '.join(lost)}; keep f16 if it fits"
+        costs = ("at one token; choose f16, bf16, q8_0 or q4_0", "in prefill; keep f16 if prompts matter most")
+        for ours, plain, cost in zip((self.matching, self.prefill), self.with_f16, costs, strict=True):
+            if lost := [window for window in plain.counts() if window not in ours.counts()]:
+                yield f"a cache of {self.cache} loses {', '.join(lost)} {cost}"
         if share < 1 - NEAR_SHARE:
             left = products_left(self.matching)
             most = max(left, key=lambda kind: sum(node.weight_bytes for node in left[kind]))

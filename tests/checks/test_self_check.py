@@ -5,17 +5,21 @@ import os
 from pathlib import Path
 
 import pytest
+from gguf import GGMLQuantizationType as Type
 
 from ggml_flashrt.cache import CACHE_VARIABLE
+from ggml_flashrt.checks.identity.promise import match_apart
 from ggml_flashrt.doctor.selfcheck import attempt, blame, check, job
 from ggml_flashrt.doctor.selfcheck.blame import EVERYTHING, Search
 from ggml_flashrt.doctor.selfcheck.check import checked_switches, guard_switches
 from ggml_flashrt.doctor.selfcheck.outcome import CouldNotRun, Outcome
 from ggml_flashrt.doctor.selfcheck.record import latest_record
 from ggml_flashrt.host.builds import Builds
+from ggml_flashrt.host.graph import H100
 from ggml_flashrt.host.probe import Window
 from ggml_flashrt.host.rig import DISABLE_ALL, Rig
 from ggml_flashrt.models.layout import model_weights
+from ggml_flashrt.models.synth import synthesize
 
 SHOW_SWITCHES = "print(json.dumps([name for name in os.environ if 'FLASHRT_NO' in name or 'FLASHRT_DIS' in name]))"
 CHECKING = "Checking the windows"
@@ -247,8 +251,31 @@ def test_the_subjects_have_every_format_of_the_published_files():
     assert formats(job.MODELS[subject.preset] for subject in job.SUBJECTS) >= formats(job.MODELS.values())
 
 
+def test_the_subjects_reach_every_window_that_is_on_by_default(host, tmp_path):
+    def reached(subject, switches, batches):
+        synthesize(job.MODELS[subject.preset], tmp_path / "model.gguf")
+        switches = switches | dict.fromkeys(subject.switches, "1")
+        matchings = match_apart(Rig(host), tmp_path / "model.gguf", H100, batches, switches, subject.cache)
+        return [match for matching in matchings for match in matching.matches]
+
+    usual = [(1, 1), *((count * each, count) for batches in job.TRIALS for count, each in batches)]
+    exact_prefill = (attempt.LEVEL_SWITCHES["exact"], [(job.PREFILL_TOKENS, 1)])
+    matches = [
+        match for each in job.SUBJECTS for match in reached(each, *(exact_prefill if each.prefill else ({}, usual)))
+    ]
+    default = {window.name for window in Rig(host).windows if window.level != "approximate"}
+    assert {match.window for match in matches} == default
+    assert {match.plan["kind"] for match in matches if match.window == "recurrent"} == {"delta_net", "mamba"}
+    for window in ("attn", "b_attn"):
+        plans = [match.plan for match in matches if match.window == window]
+        assert {plan["head_size"] for plan in plans} == {64, 128, 256, 512}
+        assert {Type(plan["k"]["type"]).name for plan in plans} == {"F16", "BF16", "Q8_0", "Q4_0"}
+        assert any(plan["queries"] > 1 for plan in plans) == (window == "b_attn")
+
+
 @pytest.mark.gpu
 def test_every_window_passes_on_this_gpu(run):
     done = run("ggml-flashrt", "doctor", "--self-check")
     assert done.returncode == 0, done.stdout + done.stderr
-    assert {"qkv", "moeffn", "b_qkv", "b_moeffn"} <= set(latest_record().passed)
+    wide = ("qkv", "attn", "moeffn", "recurrent")
+    assert {"rows", *wide, *(f"b_{name}" for name in wide)} <= set(latest_record().passed)

@@ -110,6 +110,16 @@ def test_it_answers_for_a_named_gpu_and_the_users_cache(doctor, tiny_model):
     assert all(text in answer for text in ("and 0% in prefill", "1.79 TB/s", "a cache of q5_1 loses", "estimate"))
 
 
+@pytest.mark.parametrize("preset", ["qwen35-35b", "nemotron-30b"])
+def test_a_hybrid_keeps_its_windows_with_a_quantized_cache(doctor, tiny_model, preset):
+    done = doctor("-m", tiny_model(preset), "-ctk", "q8_0", "-ctv", "q4_0")
+    one, eight, many = batches(done)
+    assert all(f" {prefix}recurrent=" in part for prefix, part in (("", one), ("b_", eight), ("p_", many)))
+    assert " attn=1 " in one and " b_attn=1 " in eight and "100% of the weight bytes" in one
+    lost = [line.partition(" loses ")[2].partition(";")[0] for line in done.stdout.splitlines() if " loses " in line]
+    assert lost == ["p_attn in prefill"] * (preset == "nemotron-30b")  # which does not take heads of 256
+
+
 def test_an_old_gpu_and_a_question_without_a_model_build_nothing(run, empty_cache, tiny_model):
     assert "No model gains on T4" in run("ggml-flashrt", "doctor", "-m", tiny_model("llama"), "--gpu", "t4").stdout
     assert run("ggml-flashrt", "doctor", "--gpu", "t4").returncode == 2

@@ -35,9 +35,8 @@ def forecast(tiny_model):
 
     def lines(one_token, measured, floor=1000, memory=0, with_f16=None, cache=F16_CACHE):
         card = Card("card", H100, floor / floor_speed(model, POINT, 1), memory)
-        return "\n".join(
-            map(" ".join, Forecast(model, card, cache, one_token, with_f16 or one_token, one_token, measured).lines())
-        )
+        both = (one_token, one_token)
+        return "\n".join(map(" ".join, Forecast(model, card, cache, *both, with_f16 or both, measured).lines()))
 
     return lines
 
@@ -63,8 +62,10 @@ def test_a_file_that_no_window_takes_is_shown_a_better_one(forecast):
 
 
 def test_a_cache_that_loses_windows_and_a_file_that_is_too_large_are_named(forecast):
-    text = forecast(matching(95), [], memory=1, with_f16=matching(95, "attn"), cache=KvCache("q4_0", "q4_0"))
-    assert "a cache of q4_0 loses attn;" in text
+    with_f16 = (matching(95, "attn"), matching(95, "p_attn"))
+    text = forecast(matching(95), [], memory=1, with_f16=with_f16, cache=KvCache("q5_0", "q5_0"))
+    assert "a cache of q5_0 loses attn at one token; choose" in text
+    assert "a cache of q5_0 loses p_attn in prefill" in text
     assert "do not fit" in text
     assert forecast(matching(95), [], memory=1 << 30).count("advice") == 1
 
@@ -81,6 +82,7 @@ def test_the_committed_measurements_open():
         ("NVIDIA A100-SXM4-40GB", "A100 40GB"),
         ("NVIDIA GeForce RTX 5090", "RTX 5090"),
         ("NVIDIA RTX PRO 6000 Blackwell Workstation Edition", "RTX PRO 6000"),
+        ("NVIDIA Jetson AGX Thor", "Thor"),
         ("rtx3090ti", "RTX 3090 Ti"),
     ],
 )

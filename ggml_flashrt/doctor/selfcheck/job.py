@@ -3,17 +3,17 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ggml_flashrt.host.kv_cache import F16_CACHE, KvCache
 from ggml_flashrt.models.published import ALL_PRESETS
 
 MARK = "frt-selfcheck "  # starts each subject's part of a worker's log
 HANG_SECONDS = 30  # for one subject
 POSITIONS = 32  # the host runs the first step directly, captures the second as a CUDA graph, and replays the rest
-# Each trial has a context of its own, and each batch is its sequences and their tokens each: 135 tokens, 9 and 127.
-TRIALS = (((9, 15), (9, 1)), ((1, 127),))
-
-
+# Each trial has a context of its own, and each batch is its sequences and their tokens each: 135 tokens and 9, 127,
+# and two drafts of 4.
+TRIALS = (((9, 15), (9, 1)), ((1, 127),), ((2, 4),))
 PREFILL_TOKENS = 160
-# x_moeffn, which is opt-in, takes only experts that are many and large enough.
+# x_moeffn takes only experts that are many and large enough.
 MODELS = ALL_PRESETS | {"many-experts": replace(ALL_PRESETS["flint-tiny"], layers=3, experts=256, expert_width=512)}
 
 
@@ -23,6 +23,7 @@ class Subject:
     unified: bool = False
     switches: tuple[str, ...] = ()
     prefill: bool = False  # at the exact level, one large batch in place of single tokens
+    cache: KvCache = F16_CACHE
 
 
 SUBJECTS = (
@@ -39,6 +40,11 @@ SUBJECTS = (
     Subject("qwen35-27b-fp8-tiny"),
     Subject("qwen35-27b-tiny"),
     Subject("gemma4-26b-tiny"),
+    Subject("nemotron-30b-tiny"),
+    # So has each type of cache.
+    Subject("qwen35-27b-tiny", cache=KvCache("q8_0", "q8_0")),
+    Subject("gemma4-26b-tiny", cache=KvCache("q4_0", "q4_0")),
+    Subject("llama-tiny", cache=KvCache("bf16", "bf16")),
     Subject("many-experts", prefill=True),
 )
 

@@ -26,7 +26,7 @@ def trace_exact(model: Model, probe: Probe, path: Path, subject: Subject) -> ide
         case = replace(CASES["prefill-ub512"], positions=PREFILL_TOKENS)
     else:
         case = replace(CASES["decode-unified" if subject.unified else "decode"], positions=POSITIONS)
-    return trace_case(model, probe, identity.Job(path, (case,)), case, case.name)
+    return trace_case(model, probe, identity.Job(path, (case,), cache=subject.cache), case, case.name)
 
 
 def run_batches(model: Model, subject: Subject) -> identity.Trace:
@@ -46,6 +46,7 @@ def run_batches(model: Model, subject: Subject) -> identity.Trace:
             kv_unified=subject.unified,
             n_threads=1,
             n_threads_batch=1,
+            **subject.cache.settings,
         ) as context:
             for count, tokens_each in batches:
                 sequences = [sequence for sequence in range(count) for _ in range(tokens_each)]
