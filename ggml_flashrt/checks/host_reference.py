@@ -8,7 +8,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ggml_flashrt.checks.reference_lines import Findings, RunResult
-from ggml_flashrt.checks.reference_runs import ATTENTION_WINDOW, Run, attention_run, due_windows, perplexity_run
+from ggml_flashrt.checks.reference_runs import (
+    ATTENTION_WINDOW,
+    Run,
+    attention_run,
+    due_windows,
+    has_stock_yardstick,
+    perplexity_run,
+)
 from ggml_flashrt.console import notice
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.host.rig import Rig, describe_exit
@@ -33,7 +40,8 @@ def check_reference(
             perplexity_run(model, file, size, context, windows) for size, windows in zip(ubatches, due, strict=True)
         ]
         if attends:
-            runs += [attention_run(model, sequences, unified) for unified in (False, True)]
+            against_stock = any(map(has_stock_yardstick, attends))
+            runs += [attention_run(model, sequences, unified, against_stock) for unified in (False, True)]
         elif sequences:
             notice(f"The check of attention does not run, as {ATTENTION_WINDOW} takes none of this model's.")
         results = []

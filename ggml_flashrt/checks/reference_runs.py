@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ggml_flashrt.checks.identity.check import MOST_MATCHED_TOKENS
 from ggml_flashrt.checks.identity.promise import match_apart
-from ggml_flashrt.host.graph import H100, Matching
+from ggml_flashrt.host.graph import H100, Match, Matching
 from ggml_flashrt.host.kv_cache import F16_CACHE
 from ggml_flashrt.host.matching import target_gpu
 from ggml_flashrt.host.rig import Rig
@@ -19,6 +19,7 @@ PREFILL_ATTENTION = "p_attn"
 ATTENTION_PROMPT = 520  # three splits of the cache, and more than a sliding window of 512
 ATTENTION_STEPS = 8
 FEW_SEQUENCES = 8
+WIDEST_COMPARED_HEAD = 128
 CELLS_A_SEQUENCE = 768
 
 
@@ -34,8 +35,8 @@ class Run:
 
 def due_windows(
     rig: Rig, model: Model, ubatches: Sequence[int], context: int, attention: bool
-) -> tuple[list[list[str]], bool]:
-    """The reordered windows that the matchers give each ubatch size, and whether they take batched attention."""
+) -> tuple[list[list[str]], list[Match]]:
+    """The reordered windows that the matchers give each ubatch size, and the batched attention that they take."""
     sizes = [
         (min(tokens, MOST_MATCHED_TOKENS), 1) for size in ubatches for tokens in (size, _head_tokens(size, context))
     ]
@@ -50,7 +51,13 @@ def due_windows(
         [name for name in dict.fromkeys(_split(found[body])[0] + _split(found[head])[1]) if name in reordered]
         for body, head in zip(sizes[::2], sizes[1::2], strict=True)
     ]
-    return windows, ATTENTION_WINDOW in reordered & set(found[FEW_SEQUENCES, FEW_SEQUENCES].counts())
+    matches = found[FEW_SEQUENCES, FEW_SEQUENCES].matches
+    return windows, [match for match in matches if attention and match.window == ATTENTION_WINDOW]
+
+
+def has_stock_yardstick(attention: Match) -> bool:
+    """Whether the overlay also compares this attention, over an F16 cache, with stock's vector kernel."""
+    return attention.plan["head_size"] <= WIDEST_COMPARED_HEAD and not attention.plan["cap"]
 
 
 def _head_tokens(ubatch: int, context: int) -> int:
@@ -73,7 +80,7 @@ def perplexity_run(model: Model, text: Path, ubatch: int, context: int, windows:
     return Run(f"-ub {ubatch}", "llama-perplexity", arguments, REFERENCE_ON, tuple(windows))
 
 
-def attention_run(model: Model, sequences: Sequence[int], unified: bool) -> Run:
+def attention_run(model: Model, sequences: Sequence[int], unified: bool, against_stock: bool = True) -> Run:
     counts = sorted(set(sequences), reverse=True)  # the doubles see only the first calls, so the largest goes first
     layers = len({tensor.name.split(".")[1] for tensor in model.tensors if tensor.name.startswith("blk.")})
     switches = REFERENCE_ON | {
@@ -87,4 +94,5 @@ def attention_run(model: Model, sequences: Sequence[int], unified: bool) -> Run:
     )
     arguments = ("-m", str(model.files[0]), *sizes.split())
     name = f"attention, {'unified' if unified else 'per-sequence'} KV"
-    return Run(name, "llama-batched-bench", arguments, switches, (ATTENTION_WINDOW,), tuple(counts))
+    compared = tuple(counts) if against_stock else ()
+    return Run(name, "llama-batched-bench", arguments, switches, (ATTENTION_WINDOW,), compared)

@@ -78,7 +78,7 @@ def due(host, model_file):
             excused = [name.removeprefix(prefix) for name in case.excused if name.startswith(prefix)]
             names = [name for name in case.windows if name not in excused] or expected_windows(model, excused)
             if not prefix:
-                names += case.also
+                names += [*case.also, "rows"]  # every model picks its output rows
             elif attention and "attn" not in excused:
                 names.append("attn")
             if prefix != "p_" or host.on_hopper:

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from kit.cases import PLAIN, STAGES
+from kit.cases import PLAIN, STAGES, WHOLE_LAYERS
 from kit.matchings import (
     clashing_outputs,
     each_form,
@@ -18,6 +18,7 @@ from kit.matchings import (
     swallowed,
 )
 
+CASES = PLAIN | WHOLE_LAYERS
 TRIALS = 40
 ALIGNED, MISALIGNED = 64, 4
 
@@ -31,7 +32,9 @@ def test_a_sum_may_replace_its_residual_but_not_straddle_it(record, family, wind
         wide = first_match(before, form(window, tokens))
         graph.alias(wide.last, min(before.nodes[wide.last].sources), offset)
         after = graph.match()
-    assert any(wide.last in match.span for match in after.matches) == taken
+    owner = next(match for match in after.matches if wide.last in match.span)
+    assert owner.window == (wide.window if taken else "rows")
+    assert taken or owner.plan["overwrites_operand"]  # so that it goes through scratch, or runs in one block
     assert (products_left(after), swallowed(after)) == ([], [])
 
 
@@ -85,9 +88,9 @@ def test_only_the_exact_window_minds_an_overlap_that_stops_stocks_fusion(record,
 
 
 @each_form
-@pytest.mark.parametrize("family", PLAIN)
+@pytest.mark.parametrize("family", CASES)
 def test_no_window_writes_to_a_misaligned_address(record, family, tokens):
-    with record(PLAIN[family], tokens) as graph:
+    with record(CASES[family], tokens) as graph:
         before = graph.match()
         for match in before.matches:
             if before.nodes[match.last].op != "SET_ROWS":
@@ -98,10 +101,10 @@ def test_no_window_writes_to_a_misaligned_address(record, family, tokens):
 
 
 @each_form
-@pytest.mark.parametrize("family", PLAIN)
+@pytest.mark.parametrize("family", CASES)
 def test_random_aliases_never_make_a_window_race_with_itself(record, family, tokens):
     generator = random.Random(f"{family} {tokens}")
-    with record(PLAIN[family], tokens) as graph:
+    with record(CASES[family], tokens) as graph:
         whole, changed = graph.match(), 0
         for _ in range(TRIALS):
             graph.spread()
@@ -115,15 +118,15 @@ def test_random_aliases_never_make_a_window_race_with_itself(record, family, tok
             for match in matching.matches:
                 total = matching.nodes[match.last]
                 residuals = [matching.nodes[index] for index in total.sources if index < match.first]
-                if total.op == "ADD":
+                if total.op == "ADD" and not match.plan.get("overwrites_operand"):
                     assert all(total.address == node.address or not overlap(total, node) for node in residuals)
     assert changed
 
 
 @each_form
-@pytest.mark.parametrize("family", PLAIN)
+@pytest.mark.parametrize("family", CASES)
 def test_the_cpu_allocators_own_reuse_is_safe(record, family, tokens):
-    with record(PLAIN[family], tokens, spread=False) as graph:
+    with record(CASES[family], tokens, spread=False) as graph:
         matching = graph.match()
     assert matching.matches
     assert (clashing_outputs(matching), swallowed(matching)) == ([], [])

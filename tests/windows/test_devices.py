@@ -8,7 +8,7 @@ from ggml_flashrt.host.graph import H100, Gpu
 from ggml_flashrt.models.presets import PRESETS
 from ggml_flashrt.models.published import PUBLISHED
 from kit.cases import PLAIN, Case
-from kit.matchings import form, full_counts, products_left, reasons
+from kit.matchings import form, full_counts, products_left, reasons, wide_counts
 
 OTHERS = {"sm_80": Gpu(80, 108, 163 << 10), "sm_120": Gpu(120, 170, 99 << 10)}
 
@@ -20,7 +20,7 @@ def test_other_gpus_get_all_but_prefill(match, family, gpu):
     for tokens in (1, 2, 128):
         assert match(case, tokens, tokens, gpu).counts() == full_counts(case.preset, tokens, tokens)
     prefill = match(case, 129, gpu=gpu)
-    assert set(prefill.counts()) - {"x_qkrope"} == {"x_attn"}
+    assert set(prefill.counts()) - {"x_qkrope"} == {"x_attn", "rows"}
     assert "needs Hopper" in reasons(prefill, "p_matmul")
     assert "needs Hopper" in reasons(prefill, "p_attn")
 
@@ -43,15 +43,20 @@ def test_published_files_keep_their_decode_windows_on_every_gpu(record, name):
     cut = replace(full, layers=len(set(full.pattern)), vocab=2048, experts=min(full.experts, 8))
     for tokens in (1, 8):
         with record(Case(cut), tokens, tokens) as graph:
-            counts = graph.match(H100).counts()
-            assert counts and all(graph.match(gpu).counts() == counts for gpu in OTHERS.values()), tokens
+            whole = graph.match(H100)
+            assert whole.matches
+            for arch, gpu in OTHERS.items():
+                # Attention with heads of 512 needs 192 KiB at one token, and 152 KiB in a batch.
+                fits = gpu.shared_bytes >= (192 if tokens == 1 else 152) << 10
+                kept = [match.window for match in whole.matches if fits or match.plan.get("head_size") != 512]
+                assert [match.window for match in graph.match(gpu).matches] == kept, (arch, tokens)
 
 
 @pytest.mark.parametrize("tokens", [1, 8])
 @pytest.mark.parametrize("family", PLAIN)
 def test_with_tiny_shared_memory_every_product_is_left_to_stock(match, family, tokens):
     matching = match(PLAIN[family], tokens, gpu=Gpu(90, 132, 512))
-    assert {match.window for match in matching.matches} <= {"x_qkrope"}
+    assert set(wide_counts(matching)) <= {"x_qkrope"}
     assert "shared memory" in reasons(matching, form("matvec", tokens))
 
 

@@ -4,17 +4,19 @@ import random
 
 import pytest
 
-from kit.cases import CACHES, PLAIN, TENSORS
+from kit.cases import CACHES, PLAIN, PUBLISHED, TENSORS, WHOLE_LAYERS
 from kit.matchings import each_form, find, first_match, form, reasons, swallowed
 
-CASES = PLAIN | CACHES | {name: TENSORS[name] for name in ("llama-biases", "flint-no-scales", "router-bias")}
+CASES = (
+    PLAIN | CACHES | WHOLE_LAYERS | {name: TENSORS[name] for name in ("llama-biases", "flint-no-scales", "router-bias")}
+)
 TRIALS = 25
 
 
 @each_form
-@pytest.mark.parametrize("family", ["flint", "granitemoe"])
+@pytest.mark.parametrize("family", ["flint", "granitemoe", *WHOLE_LAYERS])
 def test_no_single_node_is_swallowed(record, family, tokens):
-    with record(PLAIN[family], tokens) as graph:
+    with record(CASES[family], tokens) as graph:
         whole = graph.match()
         one_of_each = {match.window: match for match in reversed(whole.matches)}
         for index in sorted({index for match in one_of_each.values() for index in match.span}):
@@ -62,6 +64,18 @@ def test_an_exposed_hidden_row_costs_only_its_own_layer_the_window(record, windo
     with record(PLAIN["flint"], tokens) as graph:
         before = graph.match()
         graph.expose(find(before, first_match(before, name), "SWIGLU")[0])
+        after = graph.match()
+    assert after.counts()[name] == before.counts()[name] - 1
+    assert "read outside" in reasons(after, name)
+
+
+@each_form
+@pytest.mark.parametrize(("family", "op"), [("qwen35-35b", "GATED_DELTA_NET"), ("nemotron-30b", "SSM_SCAN")])
+def test_an_exposed_scan_costs_only_its_own_layer_the_window(record, family, op, tokens):
+    name = form("recurrent", tokens)
+    with record(PUBLISHED[family], tokens) as graph:
+        before = graph.match()
+        graph.expose(find(before, first_match(before, name), op)[0])
         after = graph.match()
     assert after.counts()[name] == before.counts()[name] - 1
     assert "read outside" in reasons(after, name)

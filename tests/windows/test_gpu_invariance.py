@@ -2,12 +2,13 @@
 
 import pytest
 
-from kit.cases import PLAIN
+from kit.cases import CACHES, PLAIN
 from kit.judges import all_fired, same_bits
 from kit.trials import Trial, across, prompt
 
 pytestmark = pytest.mark.gpu
 
+CASES = {"flint": PLAIN["flint"], "llama": PLAIN["llama"], "q8_0-kv": CACHES["q8_0-kv"]}
 SIZES = (2, 3, 9, 17, 33, 128)
 STEPS = 3  # direct, captured and replayed
 WATCHED_TEXT = 10_000
@@ -21,9 +22,9 @@ def company(case, size, watched, neighbour_prompt, seed):
     return Trial(f"sequence {watched} of {size}", case, prompts + [across(range(size))] * STEPS, texts)
 
 
-@pytest.mark.parametrize("family", ["flint", "llama"])
+@pytest.mark.parametrize("family", CASES)
 def test_a_sequence_has_the_same_bits_in_any_batch_and_run(runner, verdict, due, family):
-    case = PLAIN[family]
+    case = CASES[family]
     # A neighbour's prompt of 300 tokens gives the whole batch's attention a second split of the cache.
     places = [(size, *place) for size in SIZES for place in ((0, 5, 0), (size - 1, 300, 1000))]
     trials = [company(case, *place) for place in places]

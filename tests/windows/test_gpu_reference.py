@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from ggml_flashrt.checks.reference_runs import REFERENCE_ON
-from kit.cases import CACHE_TYPES, GROUPS, PLAIN, PUBLISHED, WIDE_HEADS, with_cache
+from kit.cases import CACHE_TYPES, GROUPS, HEADS, PLAIN, PUBLISHED, WIDE_HEADS, with_cache
 from kit.judges import agrees_with_reference
 from kit.trials import Trial, across, prompt
 
@@ -14,9 +14,10 @@ pytestmark = pytest.mark.gpu
 # Only a window's first calls in a context are checked, so each form of a window gets one batch.
 PREFILL_THEN_DECODE = [across(range(9), 15), across(range(9))]
 LARGEST_BATCH = [prompt(127)]
+DRAFTS = [across(range(2), 4)]
 CACHED = {
-    f"{name} with {kind}": replace(with_cache(case, *types), excused=("b_attn", "p_attn"))
-    for name, case in WIDE_HEADS.items()
+    f"{name} with {kind}": replace(with_cache(case, *types), excused=("p_attn",))
+    for name, case in (WIDE_HEADS | {"flint": HEADS["flint"]}).items()
     for kind, types in CACHE_TYPES.items()
 }
 
@@ -32,10 +33,11 @@ def test_no_value_is_bad(runner, verdict, due, cases, variables):
         trials += [
             Trial(f"{name} at 135 and 9", case, PREFILL_THEN_DECODE),
             Trial(f"{name} at 127", case, LARGEST_BATCH),
+            Trial(f"{name} at 2 x 4", case, DRAFTS),
         ]
         # Dense BF16 products, which are excused from prefill, go to cuBLAS in a large batch too.
         largest = [name for name in due(case, "b_") if name.replace("b_", "p_", 1) not in case.excused]
-        windows += [due(case, "p_", "b_", attention=True), largest]
+        windows += [due(case, "p_", "b_", attention=True), largest, due(case, "b_", attention=True)]
     for trial, expected, ours in zip(trials, windows, runner.flashrt(trials, REFERENCE_ON | variables), strict=True):
         if verdict.finished(trial.name, ours):
             verdict.add(trial.name, agrees_with_reference(ours, expected, trial.case.worst))

@@ -24,6 +24,7 @@ from kit.trials import TRIAL_MARK, Outcome
 DELTA_NET, MAMBA = ALL_PRESETS["qwen35-35b-tiny"], ALL_PRESETS["nemotron-30b-tiny"]
 DENSE = tiny("llama", layers=2, ffn_width=256)
 SLIDING = tiny("flint", layers=3, dense_layers=3, ffn_width=256, sliding_window=32)
+WIDE_SLIDING = replace(ALL_PRESETS["gemma4-31b-tiny"], layers=2, pattern="SA", ffn_width=256, sliding_window=32)
 CACHES = (*(KvCache(name, name) for name in ("q8_0", "q4_0", "bf16")), KvCache("q8_0", "q4_0"), KvCache("f16", "q8_0"))
 
 STATES = [
@@ -48,12 +49,13 @@ QUANTIZED = [
         Play(memories.drafts_of_one_width, DELTA_NET, cache),
         Play(memories.saved_and_restored, DENSE, cache),
         *(Play(memories.slots_past_the_window, SLIDING, cache, unified) for unified in (False, True)),
+        *[Play(memories.slots_past_the_window, WIDE_SLIDING, cache)] * (cache.k == "q8_0"),
     )
 ]
-# With a window that must take steps of one token, and one that must take batches and answer to the reference.
+# With a window that must take steps of one token, and those that must take batches and answer to the reference.
 each_group = pytest.mark.parametrize(
     ("plays", "exact", "reordered"),
-    [(STATES, "recurrent", "b_recurrent"), (QUANTIZED, "attn", "b_qkv")],
+    [(STATES, "recurrent", ["b_recurrent"]), (QUANTIZED, "attn", ["b_qkv", "b_attn"])],
     ids=["states", "quantized"],
 )
 Player = Callable[[Path, Iterable[Play], dict[str, str]], dict[Play, Outcome]]
@@ -77,7 +79,7 @@ def player(host: Builds, model_file: Callable) -> Player:
 
 @each_group
 def test_exact_level_has_stocks_bits(
-    host: Builds, player: Player, verdict: Verdict, plays: list[Play], exact: str, reordered: str
+    host: Builds, player: Player, verdict: Verdict, plays: list[Play], exact: str, reordered: list[str]
 ) -> None:
     stock, ours = (player(build, plays, {"GGML_FLASHRT_NO_BATCHED": "1"}) for build in (host.stock, host.flashrt))
     for play in plays:
@@ -91,17 +93,17 @@ def test_exact_level_has_stocks_bits(
 @pytest.mark.gpu
 @each_group
 def test_reordered_level_has_no_bad_value(
-    host: Builds, player: Player, verdict: Verdict, plays: list[Play], exact: str, reordered: str
+    host: Builds, player: Player, verdict: Verdict, plays: list[Play], exact: str, reordered: list[str]
 ) -> None:
     for play, ours in player(host.flashrt, plays, REFERENCE_ON).items():
-        verdict.add(name(play), agrees_with_reference(ours, [reordered]))
+        verdict.add(name(play), agrees_with_reference(ours, reordered))
     verdict.conclude()
 
 
 @pytest.mark.gpu
 @each_group
 def test_reordered_level_is_close_to_stock(
-    host: Builds, player: Player, verdict: Verdict, plays: list[Play], exact: str, reordered: str
+    host: Builds, player: Player, verdict: Verdict, plays: list[Play], exact: str, reordered: list[str]
 ) -> None:
     """The reference sees each call alone, and no CUDA graph. A state that is lost between calls shows here.
 
@@ -114,5 +116,5 @@ def test_reordered_level_is_close_to_stock(
         alone, *batched = np.split(stock[yardstick].rows, 3)
         spread = np.concatenate([distances(alone, rows) for rows in batched])
         verdict.add(name(play), within_spread(distances(stock[play].rows, ours[play].rows), spread))
-        verdict.add(name(play), all_fired(ours[play], [exact, reordered]))
+        verdict.add(name(play), all_fired(ours[play], [exact, *reordered]))
     verdict.conclude()

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from ggml_flashrt.host.graph import H100, Gpu
-from kit.cases import PUBLISHED, Case, tiny
+from kit.cases import CACHE_TYPES, F16, PUBLISHED, Case, tiny, with_cache
 from kit.matchings import each_form, form, products_left, reasons, swallowed
 
 each_mix = pytest.mark.parametrize("case", PUBLISHED.values(), ids=PUBLISHED)
@@ -25,6 +25,25 @@ def test_the_wide_windows_match_and_write_what_is_read(match, case, tokens):
     assert swallowed(matching) == []
 
 
+@pytest.mark.parametrize("types", [(F16, F16), *CACHE_TYPES.values()], ids=["f16", *CACHE_TYPES])
+@pytest.mark.parametrize("name", ["qwen35-27b", "qwen35-35b", "gemma4-26b", "gemma4-31b", "nemotron-30b"])
+def test_steps_and_drafts_leave_stock_no_node_of_a_layer(match, name, types):
+    """But the clearing of the first Mamba-2 layer's history, which no window comes before."""
+    case = with_cache(PUBLISHED[name], *types, n_rs_seq=3)
+    for tokens, sequences in ((1, 1), (8, 8), (4, 1), (8, 2)):
+        matching = match(case, tokens, sequences)
+        assert [node.op for node in matching.left_to_stock()] == ["GET_ROWS", *["FILL"] * (name == "nemotron-30b")]
+        assert swallowed(matching) == []
+
+
+@pytest.mark.parametrize(("name", "most"), [("qwen3-30b", 32), ("qwen35-35b", 16), ("gemma4-31b", 8)])
+def test_attention_takes_fewer_queries_the_wider_its_heads_are(match, name, most):
+    for queries in (most, most + 1):
+        matching = match(PUBLISHED[name], queries)
+        assert any(node.op == "FLASH_ATTN_EXT" for node in matching.left_to_stock()) == (queries > most)
+        assert ("quicker with this many queries" in reasons(matching, "b_attn")) == (queries > most)
+
+
 @each_form
 @pytest.mark.parametrize(("name", "ffn"), [("qwen3-30b-q8", "moeffn"), ("gemma4-31b", "denseffn")])
 def test_q8_0_and_geglu_leave_no_product_and_no_ffn(match, name, ffn, tokens):
@@ -39,7 +58,7 @@ def test_large_batches_leave_dense_bf16_to_cublas(match, tokens):
 
 
 @each_form
-@pytest.mark.parametrize("size", [32, 96, 256])
+@pytest.mark.parametrize("size", [32, 96, 192])
 def test_no_attention_window_takes_a_head_size_that_it_lacks(match, size, tokens):
     matching = match(Case(replace(tiny("llama", layers=1), head_width=size)), tokens, tokens if tokens < 129 else 1)
     assert not [window for window in matching.counts() if "attn" in window]

@@ -9,6 +9,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+from gguf import GGMLQuantizationType as Type
 
 from ggml_flashrt.checks.reference_runs import REFERENCE_ON
 from ggml_flashrt.host.process import call_in_process
@@ -25,6 +26,7 @@ from kit.trials import TRIAL_MARK, Outcome
 SEEDS = range(int(os.environ.get("GRAPH_SEEDS", 150)))
 TOLERANCE = 0.02  # of a row's size; the two sides round some activations to different 8-bit neighbours
 FEWEST_CHECKED = 4  # tokens
+ATTENTION_KINDS = {64, 128, 256, 512, "F16", "BF16", "Q8_0", "Q4_0", "mixed", "cap"}
 each_recipe = pytest.mark.parametrize("recipe", recipes.RECIPES, ids=lambda recipe: recipe.__name__)
 
 
@@ -72,18 +74,34 @@ def interpret(host):
     return interpret_recipe
 
 
+def attention_kinds(matches, window):
+    kinds = set()
+    for plan in (match.plan for match in matches if match.window == window):
+        traits = {"queries": plan["queries"] > 1, "cap": plan["cap"], "mixed": plan["k"]["type"] != plan["v"]["type"]}
+        kinds |= {plan["head_size"], Type(plan["k"]["type"]).name, *filter(traits.get, traits)}
+    return kinds
+
+
 @each_recipe
 def test_a_plan_computes_what_its_nodes_do(interpret, verdict, recipe):
-    taken = Counter()
+    taken, matches = Counter(), []
     for expected, found in telling_seeds(interpret(recipe, SEEDS)):
         verdict.add(found.name, wrong_rows(expected, found))
         taken.update(found.windows)
+        matches += found.matches
     verdict.conclude()
     for window in recipes.RECIPES[recipe]:
         forms = {form(window, tokens).replace("attn", "attndec" if tokens == 1 else "attn") for tokens in (1, 8, 129)}
         counts = [taken[name] for name in forms]
         assert min(counts) >= 3, (window, counts)
         assert sum(counts) < len(SEEDS)
+    if recipe is recipes.attention:
+        assert attention_kinds(matches, "attn") == ATTENTION_KINDS
+        assert attention_kinds(matches, "b_attn") == ATTENTION_KINDS | {"queries"}
+
+
+def forget_cap(plan):
+    plan["cap"] = 0
 
 
 def forget_bias(plan):
@@ -101,7 +119,12 @@ def swallow_the_norm(plan):
 
 @pytest.mark.parametrize(
     ("recipe", "spoil"),
-    [(recipes.projection, forget_bias), (recipes.moe_ffn, exchange_gate_and_up), (recipes.head, swallow_the_norm)],
+    [
+        (recipes.attention, forget_cap),
+        (recipes.projection, forget_bias),
+        (recipes.moe_ffn, exchange_gate_and_up),
+        (recipes.head, swallow_the_norm),
+    ],
     ids=lambda function: function.__name__,
 )
 def test_a_wrong_plan_is_seen(interpret, recipe, spoil):

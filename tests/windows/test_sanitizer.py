@@ -12,7 +12,7 @@ from kit.trials import TRACE_VARIABLE, Trial, across, prompt
 
 pytestmark = pytest.mark.sanitizer
 
-STEPS = [prompt(1), prompt(200), prompt(1), across(range(8))]
+STEPS = [prompt(1), prompt(200), prompt(1), across(range(8)), prompt(4)]
 CLEAN = {"memcheck": "ERROR SUMMARY: 0 errors", "racecheck": "RACECHECK SUMMARY: 0 hazards"}
 RUNS = {f"{tool}-{name}": (tool, {name: case}) for tool in CLEAN for name, case in (PLAIN | PUBLISHED).items()}
 RUNS["memcheck-shapes"] = ("memcheck", SHAPES)
@@ -68,12 +68,13 @@ def test_attention_over_a_long_cache(sanitize, runner, tool):
 @each_tool
 @pytest.mark.parametrize("types", CACHE_TYPES.values(), ids=CACHE_TYPES)
 def test_each_cache_type(sanitize, tool, types):
+    steps = [prompt(1), prompt(300, keep=False), prompt(1), prompt(5), across(range(3))]
     trials = [
-        Trial(name, with_cache(case, *types, kv_unified=unified), [prompt(1), prompt(300, keep=False), prompt(1)])
+        Trial(name, with_cache(case, *types, kv_unified=unified), steps)
         for name, case in (WIDE_HEADS | {"groups-of-3": HEADS["groups-of-3"]}).items()
         for unified in (False, True)
     ]
-    sanitize(tool, trials, lambda _: ["attn"], kernels=("attend_", "finish_head", "run_program"))
+    sanitize(tool, trials, lambda _: ["attn", "b_attn"], kernels=("attend_", "join_", "finish_head", "run_program"))
 
 
 @each_tool

@@ -25,7 +25,8 @@ def test_a_name_that_cannot_be_read_is_told_from_another_kernel(host, name, spli
 
 @pytest.mark.parametrize("k", [Type.F16, Type.Q8_0])
 @pytest.mark.parametrize("v", [Type.F16, Type.Q4_0])
-def test_each_cache_type_has_its_own_answer(host, k, v):
+@pytest.mark.parametrize("cap", [0, 30])
+def test_each_cache_type_and_a_soft_cap_have_their_own_answer(host, k, v, cap):
     shares = Probe(host.probe).library.frt_shares_splitting
     shares.restype = ctypes.c_bool
-    assert shares(int(k), int(v)) == (k == v)
+    assert shares(int(k), int(v), ctypes.c_float(cap)) == (k == v and not cap)

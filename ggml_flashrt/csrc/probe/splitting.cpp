@@ -5,10 +5,11 @@
 
 using namespace flashrt;
 
-static AttentionPlan lone_query(int k_type, int v_type) {
+static AttentionPlan lone_query(int k_type, int v_type, float cap = 0) {
     AttentionPlan plan{128, 32, 4, 1, 4096};
     plan.k.type = ggml_type(k_type);
     plan.v.type = ggml_type(v_type);
+    plan.cap = cap;
     return plan;
 }
 
@@ -19,7 +20,7 @@ PROBE_API int frt_read_splits(const char * name, int blocks_x, int blocks_y, int
     return splitting ? splitting->count : -1;
 }
 
-// Whether an answer for an F16 cache would be used again for this one.
-PROBE_API bool frt_shares_splitting(int k_type, int v_type) {
-    return splitting_key(lone_query(k_type, v_type)) == splitting_key(lone_query(GGML_TYPE_F16, GGML_TYPE_F16));
+// Whether an answer for an F16 cache and no soft cap would be used again for this one.
+PROBE_API bool frt_shares_splitting(int k_type, int v_type, float cap) {
+    return splitting_key(lone_query(k_type, v_type, cap)) == splitting_key(lone_query(GGML_TYPE_F16, GGML_TYPE_F16));
 }

@@ -71,7 +71,7 @@ HEADS = {
     "ungrouped": Case(tiny("llama", layers=2, heads=4, kv_heads=4, head_width=128)),
 }
 
-# At one token only. Stock has a vector kernel for each type, and reads a mixed cache as F16.
+# At one token, stock has a vector kernel for each type, and reads a mixed cache as F16.
 _WIDE = {"layers": 2, "pattern": "RA"}
 WIDE_HEADS = {
     "gated-256": Case(replace(ALL_PRESETS["qwen35-27b-tiny"], **_WIDE), windows=("qkv", "qkrope")),
@@ -95,7 +95,7 @@ MANY_EXPERTS = {
 }
 
 CACHES = {
-    "q8_0-kv": Case(FLINT, {"type_k": Q8_0, "type_v": Q8_0}, excused=("b_attn", "p_attn")),
+    "q8_0-kv": Case(FLINT, {"type_k": Q8_0, "type_v": Q8_0}, excused=("p_attn",), also=("attn",)),
     "no-flash-attention": Case(FLINT, {"flash_attn_type": FLASH_ATTENTION_OFF}, excused=("b_attn", "p_attn")),
     "unified-kv": Case(FLINT, {"kv_unified": True}),
 }
@@ -147,12 +147,13 @@ GROUPS = {"tensors": TENSORS, "shapes": SHAPES | CACHES, "values": VALUES, "plac
 
 
 def _published(name, windows, excused=""):
-    return name, Case(ALL_PRESETS[f"{name}-tiny"], windows=tuple(windows.split()), excused=tuple(excused.split()))
+    preset = ALL_PRESETS[f"{name}-tiny"]
+    return name, Case(preset, windows=tuple(windows.split()), excused=tuple(excused.split()), also=("attn",))
 
 
-# In a batch no attention window takes heads of 256, and dense BF16 products are left to cuBLAS in prefill. The tiny
-# 27B has six rates, which are too few rows for the prefill matmul unless they are floats.
-_WIDE_HEADS, _ROUTED = "b_attn p_attn", "qkv oproj moeffn router lmhead"
+# In prefill no attention window takes heads of 256, and dense BF16 products are left to cuBLAS. The tiny 27B has six
+# rates, which are too few rows for the prefill matmul unless they are floats.
+_WIDE_HEADS, _ROUTED = "p_attn", "qkv oproj moeffn router lmhead"
 _DENSE_HYBRID = "qkv qkrope recurrent oproj denseffn lmhead"
 PUBLISHED = dict(
     [
@@ -166,3 +167,9 @@ PUBLISHED = dict(
         *(_published(name, f"{_ROUTED} qkrope") for name in ("gpt-oss-20b", "qwen3-30b-q8", "qwen3-30b-q4km")),
     ]
 )
+# Between them: both mixers, each head operation, and long row programs.
+WHOLE_LAYERS = {
+    "delta-net": with_cache(PUBLISHED["qwen35-35b"], Q8_0, Q4_0, n_rs_seq=3),
+    "mamba": PUBLISHED["nemotron-30b"],
+    "gemma": PUBLISHED["gemma4-31b"],
+}

@@ -1,11 +1,13 @@
 """What the matchers should make of a graph, worked out from the preset and from the graph's edges."""
 
+from collections import Counter
 from itertools import combinations
 
 import pytest
 
 VIEWS = ("RESHAPE", "VIEW", "PERMUTE", "TRANSPOSE")
 LARGEST_BATCHED = 128
+LONGEST_DRAFT = 16  # b_attn takes so many queries of a sequence on a short cache with heads of up to 256
 each_form = pytest.mark.parametrize("tokens", [1, 8, LARGEST_BATCHED + 1])
 
 
@@ -21,7 +23,8 @@ def form(window, tokens):
 def full_counts(preset, tokens, sequences=1, **changes):
     """How often each window matches when none declines, but for `changes`, which go by one-token names."""
     moe_layers = preset.layers - preset.dense_layers if preset.experts else 0
-    attends = (tokens == sequences) == (tokens <= LARGEST_BATCHED)
+    attends = tokens <= LONGEST_DRAFT * sequences if tokens <= LARGEST_BATCHED else tokens > sequences
+    scales = (preset.embedding_multiplier != 1) + (preset.logit_divisor != 1 and tokens * preset.vocab % 4 == 0)
     counts = {
         "qkv": preset.layers,
         "qkrope": preset.layers,
@@ -29,13 +32,24 @@ def full_counts(preset, tokens, sequences=1, **changes):
         # The last layer picks the output rows between its projection and its residual.
         "oproj": preset.layers - 1,
         "matvec": 1,
-        "rows": 1,
+        "rows": 1 + scales,
         "denseffn": preset.layers - moe_layers,
         "moeffn": moe_layers,
         "router": moe_layers,
         "lmhead": 1,
     }
     return {form(window, tokens): count for window, count in (counts | changes).items() if count}
+
+
+def programs(matching):
+    """How often each row program matches, by the ops of its nodes."""
+    rows = ([matching.nodes[index] for index in match.span] for match in matching.matches if match.window == "rows")
+    return Counter(" ".join(node.op for node in nodes if node.computes) for nodes in rows)
+
+
+def wide_counts(matching):
+    """Without the row programs, which take whatever small nodes the others leave."""
+    return {window: count for window, count in matching.counts().items() if window != "rows"}
 
 
 def products_left(matching):

@@ -19,6 +19,7 @@ class Computed:
     outputs: list
     tokens: int
     windows: list = field(default_factory=list)
+    matches: list = field(default_factory=list)
 
 
 def _read(sketch, seed):
@@ -51,5 +52,5 @@ def interpret_seeds(recipe, seeds, build, spoil=None):
                 spoil(match.plan)
             run_with_windows(graph, sketch.graph.backend, matching)
             results.append(_read(sketch, seed))
-            results[-1].windows = list(matching.counts())
+            results[-1].windows, results[-1].matches = list(matching.counts()), matching.matches
     return list(zip(compute_seeds(recipe, seeds, build, cpu=True), results, strict=True))

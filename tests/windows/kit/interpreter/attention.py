@@ -4,7 +4,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 from gguf.quants import dequantize, quant_shape_to_byte_shape
 
-from kit.interpreter.steps import memory
+from kit.interpreter.steps import memory, rounded
 
 
 def _heads_of(plan, cache, sequence):
@@ -27,5 +27,6 @@ def run_attention(plan):
     sinks = np.exp(memory(plan["sinks"], heads, 1, 1)) if plan["sinks"] else 0
     for sequence, out in enumerate(memory(plan["out"], sequences, queries, heads, size)):
         keys, values = (_heads_of(plan, plan[cache], sequence) for cache in "kv")
-        powers = np.exp(plan["scale"] * q[sequence] @ keys.swapaxes(1, 2) + masks[sequence])
+        scores = plan["scale"] * rounded(q[sequence], Type(plan["k"]["type"])) @ keys.swapaxes(1, 2)
+        powers = np.exp((plan["cap"] * np.tanh(scores) if plan["cap"] else scores) + masks[sequence])
         out[...] = (powers / (powers.sum(axis=2, keepdims=True) + sinks) @ values).swapaxes(0, 1)
