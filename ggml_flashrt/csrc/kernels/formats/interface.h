@@ -45,7 +45,7 @@ struct Slice {
     bool half_sums;
 };
 
-constexpr float kAffineGain = 0x1p32f; // of the formats that decode through AffineWords
+constexpr float kAffineGain = 0x1p33f; // of the formats that decode through AffineWords
 
 // A format also has kType, and kChunkBytes for 256 values.
 struct Defaults {

@@ -83,14 +83,17 @@ struct AffineWords {
     uint32_t codes[2][2]; // of each half: four values, and the four that lie eight further on
     float scales[2], offsets[2];
 
-    // A byte moved up by 16 bits is a float that is too small by 2^133, so one FMA gives the weight, rounded once.
+    // A byte moved up by 15 bits is a float that is too small by 2^134, so one FMA gives the weight, rounded once.
+    // A dot product moves it, since the pipe for permutations is busy with masks and conversions.
     __device__ __forceinline__ uint4 decode(int half) const {
         const float scale = scales[half] * 0x1p101f, offset = offsets[half] * (-1.0f / kAffineGain);
         const auto pair = [&](uint32_t four, int first) {
-            const auto value = [&](int i) {
-                return fma_with_subnormals(__uint_as_float(permute(four, 0, 0x4044 + 0x100 * i)), scale, offset);
+            const auto weight = [&](uint32_t moved) {
+                return fma_with_subnormals(__uint_as_float(moved), scale, offset);
             };
-            return bit_cast<uint32_t>(__floats2bfloat162_rn(value(first), value(first + 2)));
+            const uint32_t factors = 0x8000u << 16 * first;
+            return bit_cast<uint32_t>(
+                __floats2bfloat162_rn(weight(__dp2a_lo(factors, four, 0u)), weight(__dp2a_hi(factors, four, 0u))));
         };
         return {pair(codes[half][0], 0), pair(codes[half][1], 0), pair(codes[half][0], 1), pair(codes[half][1], 1)};
     }

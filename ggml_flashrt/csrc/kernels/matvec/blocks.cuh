@@ -29,11 +29,11 @@ void with_first_block(const Share & share, Use && use) {
 }
 
 // Calls `use` with the type of block for a share. A kernel that knows every format is slow to start, so the usual
-// mixes have kernels of their own.
-template <typename Use>
+// mixes have kernels of their own, and a kernel may name `More`.
+template <typename... More, typename Use>
 void with_block(const Share & share, Use && use) {
     using namespace formats;
-    with_first_block<List<nvfp4>, List<q8_0>, List<q4_k, q6_k>, List<mxfp4>, All>(share, use);
+    with_first_block<List<nvfp4>, List<q8_0>, List<q4_k, q6_k>, List<mxfp4>, More..., All>(share, use);
 }
 
 } // namespace flashrt::one_token

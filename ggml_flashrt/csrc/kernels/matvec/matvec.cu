@@ -41,8 +41,10 @@ static __global__ void __launch_bounds__(kThreads, 2) multiply_row(const __grid_
 }
 
 void launch(const Queue & queue, const Grid & grid, const MatvecArgs & args) {
-    with_block(args.share,
-               [&](auto block) { launch_kernel(queue, grid, multiply_row<typename decltype(block)::Type>, args); });
+    using namespace formats;
+    with_block<List<bf16>, List<q8_0, bf16>, List<f8_e4m3, bf16>, List<nvfp4, f32>>(args.share, [&](auto block) {
+        launch_kernel(queue, grid, multiply_row<typename decltype(block)::Type>, args);
+    });
 }
 
 } // namespace flashrt::one_token
