@@ -1,7 +1,12 @@
 import numpy as np
 import pytest
+from gguf import GGMLQuantizationType as Type
+from gguf.quants import dequantize, quantize
 
 from ggml_flashrt.checks.reference_lines import LINE
+from ggml_flashrt.models.layers import Weight
+from ggml_flashrt.models.presets import PRESETS
+from ggml_flashrt.models.random_weights import RandomWeights
 
 WIDTH, ROWS, EXPERTS, SLOTS = 320, 203, 5, 3
 
@@ -47,6 +52,31 @@ def test_a_wrong_rounding_is_red_in_its_own_stage_alone(stages):
     report = stages.judge(*dense(stages, "truncate"))
     assert report["rounding"]["flips"] == report["rounding"]["bad"] > WIDTH
     assert report["product"]["bad"] == 0
+
+
+def worst_with(stages, kind, data, weights):
+    x = stages.floats(8, weights.shape[1])
+    matrix = {"data": data, "scale": None, "bias": None, "width": x.shape[1], "rows": len(weights), "format": kind}
+    merge = {"out": stages.floats(len(x), len(weights))}
+    traced, rounded = stages.stage(x)
+    stages.merge(merge, rounded @ weights.T)
+    plan = {"tokens": len(x), "x": x, "matrix": matrix, "merge": merge}
+    return stages.judge(plan, {"input": {"staged": traced["staged"]}})["product"]["worst"]
+
+
+@pytest.mark.parametrize("kind", ["Q8_0", "Q4_K", "Q5_K", "Q6_K"])
+def test_rounded_weights_stay_near_the_stored_ones(stages, kind):
+    weight = Weight("matrix", kind, (512, ROWS), "matrix", 0.05)
+    data = np.concatenate([*RandomWeights(PRESETS["llama-tiny"]).chunks(weight)]).reshape(ROWS, -1)
+    assert 2**-11 < worst_with(stages, Type[kind], data, dequantize(data, Type[kind])) < 2**-7
+
+
+def test_the_step_is_rounded_before_the_weight(stages):
+    data = quantize(stages.floats(ROWS, WIDTH), Type.Q8_0)
+    blocks = data.reshape(-1, 34)
+    steps = stages.widen(stages.bf16(blocks[:, :2].copy().view(np.float16).astype(np.float32)))
+    weights = stages.widen(stages.bf16(steps * blocks[:, 2:].view(np.int8))).reshape(ROWS, WIDTH)
+    assert worst_with(stages, Type.Q8_0, data, weights) < 1e-6
 
 
 def test_a_tie_must_round_to_even(stages):

@@ -5,16 +5,6 @@
 
 namespace flashrt::reference {
 
-std::vector<float> decode(ggml_type type, const void * data, size_t count) {
-    std::vector<float> values(count);
-    if (type == GGML_TYPE_F32) {
-        std::copy_n(static_cast<const float *>(data), count, values.begin());
-    } else {
-        ggml_get_type_traits(type)->to_float(data, values.data(), count);
-    }
-    return values;
-}
-
 double dot(const float * weights, const Row & in) {
     return std::inner_product(in.begin(), in.end(), weights, 0.0);
 }
@@ -64,10 +54,7 @@ Row project(const Memory & memory, const Weights & matrix, int expert, const Row
     const size_t row_bytes = ggml_row_size(matrix.format, matrix.width);
     const std::vector<uint8_t> bytes =
         memory.gather(matrix.data + size_t(expert) * matrix.rows * row_bytes, channels, row_bytes, row_bytes);
-    std::vector<float> weights = decode(matrix.format, bytes.data(), channels.size() * matrix.width);
-    for (float & weight : weights) {
-        weight = matrix.format == GGML_TYPE_F32 ? weight : ggml_bf16_to_fp32(ggml_fp32_to_bf16(weight));
-    }
+    const std::vector<float> weights = rounded_weights(matrix.format, bytes, channels.size() * matrix.width);
     const double scale = matrix.scale ? memory.row(matrix.scale, expert, 1)[0] : 1;
     Row out = matrix.bias ? memory.pick(matrix.bias, expert, matrix.rows, channels) : Row(channels.size());
     for (size_t i = 0; i < out.size(); ++i) {

@@ -1,13 +1,10 @@
 // The steps that several windows have.
 #pragma once
 
-#include "ggml.h"
+#include "reference/weights.h"
 #include "reference/windows.h"
 
 namespace flashrt::reference {
-
-// Values of any ggml type, through ggml's own decoder.
-std::vector<float> decode(ggml_type type, const void * data, size_t count);
 
 double dot(const float * weights, const Row & in);
 
@@ -23,8 +20,7 @@ Row normalize(const Memory & memory, const Norm & norm, Row x, int width);
 Row check_rounding(Inspection & inspection, const std::string & stage, const Row & exact, const batched::Bf16 * staged,
                    size_t row);
 
-// The chosen channels of an expert's matrix times `in`, with scale and bias. Each weight but an F32 one is rounded to
-// BF16, which holds those of the other float formats exactly.
+// The chosen channels of an expert's matrix times `in`, with scale and bias.
 Row project(const Memory & memory, const Weights & matrix, int expert, const Row & in, const Indices & channels);
 
 // Compares the chosen channels of a row of `merge.out` with the merge of `values`. `residual` is a whole row.

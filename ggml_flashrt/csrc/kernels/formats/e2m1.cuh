@@ -41,7 +41,7 @@ struct E2m1Words {
     nv_bfloat162 scales;
 
     __device__ __forceinline__ uint4 decode(int half) const {
-        const nv_bfloat162 scale = half ? __high2bfloat162(scales) : __low2bfloat162(scales);
+        const nv_bfloat162 scale = twice(scales, half);
         return e2m1_pairs(half ? codes[1] : codes[0], scale, scale);
     }
 };

@@ -6,8 +6,8 @@
 //   kInput, kLaneValues     the form of the input row, and how many values those threads take in one turn
 //   dot(slice, unit, sums)  adds the unit-th such run of a slice to those threads' sums
 //
-// For more tokens, it decodes weights for the tensor cores, each to the nearest BF16. A block of 64 is eight words:
-// word 2g + h holds, as pairs, the values 16g + 4h + {0, 2}, {8, 10}, {1, 3} and {9, 11}.
+// For more tokens, it decodes weights to BF16 for the tensor cores, rounded as reference/weights.h says. A block of 64
+// is eight words: word 2g + h holds, as pairs, the values 16g + 4h + {0, 2}, {8, 10}, {1, 3} and {9, 11}.
 //
 //   load(chunk, block, t)   reads words t and t + 4 of a block; a chunk is four blocks
 //   .decode(half)           gives word t + 4 * half, too small by kGain
@@ -45,7 +45,7 @@ struct Slice {
     bool half_sums;
 };
 
-constexpr float kAffineGain = 0x1p33f; // of the formats that decode through AffineWords
+constexpr float kSteppedGain = 0x1p32f; // of the formats that decode through SteppedWords
 
 // A format also has kType, and kChunkBytes for 256 values.
 struct Defaults {

@@ -7,7 +7,26 @@ namespace flashrt::formats {
 
 constexpr uint32_t kLowNibbles = 0x0f0f0f0f;
 
-// Those of one block.
+// Words t and t + 4. Codes count from their middle, where a weight is small, so that BF16 holds what is added well.
+template <int kCodeBits>
+struct KWords {
+    static constexpr float kMiddle = 1 << (kCodeBits - 1);
+    static constexpr float kUnit = 0x1p-6f; // of a code that has been counted from the middle
+
+    uint32_t codes[2][2]; // as in SteppedWords; but of four bits, as they are stored
+    nv_bfloat162 steps, middles;
+
+    __device__ __forceinline__ uint4 decode(int half) const {
+        const int lift = kCodeBits == 4 ? 4 * half : 0;
+        const nv_bfloat162 to_units = __float2bfloat162_rn(0x1p127f / (1 << lift));
+        return byte_pairs(codes[half], kCodeBits == 4 ? 0xf << lift : 0xff, [&](nv_bfloat162 pair) {
+            return __hfma2(__hfma2(pair, to_units, __float2bfloat162_rn(-kMiddle * kUnit)), twice(steps, half),
+                           twice(middles, half));
+        });
+    }
+};
+
+// The scales of one block.
 class KScales {
 public:
     __device__ __forceinline__ KScales(const char * chunk, int block) {
@@ -45,16 +64,21 @@ public:
         }
     }
 
-    template <typename Codes>
-    __device__ __forceinline__ AffineWords words(int t, Codes codes) const {
-        AffineWords words;
+    template <int kCodeBits, typename Codes>
+    __device__ __forceinline__ KWords<kCodeBits> words(int t, Codes codes) const {
+        using Made = KWords<kCodeBits>;
+        Made words;
+        float steps[2], middles[2];
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
             words.codes[half][0] = codes(half, first_value(t) / 4);
             words.codes[half][1] = codes(half, first_value(t) / 4 + 2);
-            words.scales[half] = factors_.x * float(scales_ >> 8 * half & 0xff);
-            words.offsets[half] = factors_.y * float(minima_ >> 8 * half & 0xff);
+            steps[half] = factors_.x / Made::kUnit * float(scales_ >> 8 * half & 0xff);
+            middles[half] =
+                fmaf(steps[half], Made::kMiddle * Made::kUnit, -factors_.y * float(minima_ >> 8 * half & 0xff));
         }
+        words.steps = __floats2bfloat162_rn(steps[0], steps[1]);
+        words.middles = __floats2bfloat162_rn(middles[0], middles[1]);
         return words;
     }
 
@@ -76,10 +100,6 @@ struct KQuant {
         KScales(chunk, unit % 4).dot(slice, unit, sums, [&](int half, int i) {
             return F::codes(chunk, unit % 4, half, i);
         });
-    }
-
-    static __device__ __forceinline__ AffineWords load(const char * chunk, int block, int t) {
-        return KScales(chunk, block).words(t, [&](int half, int i) { return F::codes(chunk, block, half, i); });
     }
 };
 

@@ -78,24 +78,33 @@ __device__ __forceinline__ int first_value(int t) {
     return t / 2 * 16 + t % 2 * 4;
 }
 
-// Words t and t + 4 of a format whose weights are scale * code - offset, for codes of one byte.
-struct AffineWords {
-    uint32_t codes[2][2]; // of each half: four values, and the four that lie eight further on
-    float scales[2], offsets[2];
+// The `bits` of each byte as pairs of BF16, for `finish`. Up to 255, an integer read as a BF16 is too small by 2^133.
+template <typename Finish>
+__device__ __forceinline__ uint4 byte_pairs(const uint32_t (&codes)[2], uint32_t bits, Finish finish) {
+    const auto even = [&](uint32_t bytes) { return bytes & bits * 0x00010001; };
+    const auto odd = [&](uint32_t bytes) { return permute(bytes, 0, 0x4341) & (bits == 0xff ? ~0u : even(~0u)); };
+    const auto pair = [&](uint32_t two) { return bit_cast<uint32_t>(finish(bit_cast<nv_bfloat162>(two))); };
+    return {pair(even(codes[0])), pair(even(codes[1])), pair(odd(codes[0])), pair(odd(codes[1]))};
+}
 
-    // A byte moved up by 15 bits is a float that is too small by 2^134, so one FMA gives the weight, rounded once.
-    // A dot product moves it, since the pipe for permutations is busy with masks and conversions.
+__device__ __forceinline__ nv_bfloat162 twice(nv_bfloat162 halves, int half) {
+    return half ? __high2bfloat162(halves) : __low2bfloat162(halves);
+}
+
+// Words t and t + 4 of a format whose weights are step * (code - kMiddle).
+template <uint32_t kMiddle>
+struct SteppedWords {
+    uint32_t codes[2][2]; // of each half: four values, and the four that lie eight further on
+    nv_bfloat162 steps;
+
+    __device__ __forceinline__ void set_steps(float first, float second) {
+        steps = __hmul2(__floats2bfloat162_rn(first, second), __float2bfloat162_rn(0x1p101f));
+    }
+
     __device__ __forceinline__ uint4 decode(int half) const {
-        const float scale = scales[half] * 0x1p101f, offset = offsets[half] * (-1.0f / kAffineGain);
-        const auto pair = [&](uint32_t four, int first) {
-            const auto weight = [&](uint32_t moved) {
-                return fma_with_subnormals(__uint_as_float(moved), scale, offset);
-            };
-            const uint32_t factors = 0x8000u << 16 * first;
-            return bit_cast<uint32_t>(
-                __floats2bfloat162_rn(weight(__dp2a_lo(factors, four, 0u)), weight(__dp2a_hi(factors, four, 0u))));
-        };
-        return {pair(codes[half][0], 0), pair(codes[half][1], 0), pair(codes[half][0], 1), pair(codes[half][1], 1)};
+        const nv_bfloat162 lowest = __hmul2(steps, bit_cast<nv_bfloat162>(0x80008000 | kMiddle * 0x00010001));
+        return byte_pairs(codes[half], 0xff,
+                          [&](nv_bfloat162 pair) { return __hfma2(pair, twice(steps, half), twice(lowest, half)); });
     }
 };
 

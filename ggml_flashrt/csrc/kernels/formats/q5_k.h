@@ -12,7 +12,6 @@ namespace flashrt::formats {
 struct q5_k : Defaults {
     static constexpr Format kType = GGML_TYPE_Q5_K;
     static constexpr int kChunkBytes = 176, kAlignment = 16;
-    static constexpr float kGain = kAffineGain;
 
 #ifdef __CUDACC__
     static __device__ __forceinline__ uint32_t codes(const char * chunk, int block, int half, int i) {
@@ -24,8 +23,8 @@ struct q5_k : Defaults {
         KQuant<q5_k>::dot(slice, unit, sums);
     }
 
-    static __device__ __forceinline__ AffineWords load(const char * chunk, int block, int t) {
-        return KQuant<q5_k>::load(chunk, block, t);
+    static __device__ __forceinline__ KWords<5> load(const char * chunk, int block, int t) {
+        return KScales(chunk, block).words<5>(t, [&](int half, int i) { return codes(chunk, block, half, i); });
     }
 #endif
 };

@@ -13,7 +13,7 @@ struct q6_k : Defaults {
     static constexpr Format kType = GGML_TYPE_Q6_K;
     static constexpr int kChunkBytes = 210, kAlignment = 2;
     static constexpr int kPairsAt = 128, kScalesAt = 192, kFactorAt = 208;
-    static constexpr float kGain = kAffineGain;
+    static constexpr float kGain = kSteppedGain;
 
 #ifdef __CUDACC__
     // A thread of stock's takes eight bytes of nibbles, so a unit is 32 values and the 32 that lie 64 further on.
@@ -45,10 +45,10 @@ struct q6_k : Defaults {
         }
     }
 
-    static __device__ __forceinline__ AffineWords load(const char * chunk, int block, int t) {
+    static __device__ __forceinline__ SteppedWords<32> load(const char * chunk, int block, int t) {
         const Words bytes(chunk);
         const int first = first_value(t) / 4, upper = block / 2, n = block % 2;
-        AffineWords words;
+        SteppedWords<32> words;
 #pragma unroll
         for (int h = 0; h < 2; ++h) {
 #pragma unroll
@@ -57,10 +57,12 @@ struct q6_k : Defaults {
                 const uint32_t high = bytes[kPairsAt / 4 + 8 * upper + first + 2 * i] >> 4 * n << (4 - 2 * h);
                 words.codes[h][i] = (low & 0x0f0f0f0f) | (high & 0x30303030);
             }
-            const int scale = read<int8_t>(chunk + kScalesAt + 4 * block + 2 * h + t / 2);
-            words.scales[h] = __half2float(read<half>(chunk + kFactorAt)) * float(scale);
-            words.offsets[h] = 32.0f * words.scales[h];
         }
+        const auto step = [&](int h) {
+            return __half2float(read<half>(chunk + kFactorAt)) *
+                   float(read<int8_t>(chunk + kScalesAt + 4 * block + 2 * h + t / 2));
+        };
+        words.set_steps(step(0), step(1));
         return words;
     }
 #endif

@@ -13,7 +13,7 @@ struct q8_0 : Defaults {
     static constexpr int kHalfBytes = 34, kChunkBytes = 8 * kHalfBytes;
     static constexpr int kLaneValues = 32, kSlotBlocks = 2;
     static constexpr bool kSharedBytes = false;
-    static constexpr float kGain = kAffineGain;
+    static constexpr float kGain = kSteppedGain;
 
 #ifdef __CUDACC__
     // A thread of stock's takes eight values.
@@ -30,17 +30,17 @@ struct q8_0 : Defaults {
         }
     }
 
-    static __device__ __forceinline__ AffineWords load(const char * chunk, int block, int t) {
-        AffineWords words;
+    static __device__ __forceinline__ SteppedWords<128> load(const char * chunk, int block, int t) {
+        SteppedWords<128> words;
 #pragma unroll
         for (int h = 0; h < 2; ++h) {
             const char * from = chunk + (2 * block + h) * kHalfBytes;
             const Words codes(from + 2 + first_value(t), h ? 0 : 2);
             words.codes[h][0] = codes[0] ^ 0x80808080;
             words.codes[h][1] = codes[2] ^ 0x80808080;
-            words.scales[h] = __half2float(read<half>(from));
-            words.offsets[h] = 128.0f * words.scales[h];
         }
+        const auto step = [&](int h) { return __half2float(read<half>(chunk + (2 * block + h) * kHalfBytes)); };
+        words.set_steps(step(0), step(1));
         return words;
     }
 #endif

@@ -212,12 +212,6 @@ __device__ __forceinline__ To bit_cast(const From & from) {
     return to;
 }
 
-// Under fast math, fmaf takes subnormal operands for zero.
-__device__ __forceinline__ float fma_with_subnormals(float a, float b, float c) {
-    asm("fma.rn.f32 %0, %1, %2, %0;" : "+f"(c) : "f"(a), "f"(b));
-    return c;
-}
-
 // Unlike fminf and fmaxf, these keep a NaN.
 __device__ __forceinline__ float at_most(float x, float limit) {
     asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));
