@@ -12,14 +12,12 @@ segments:
   router: [router, b_router, p_router]
   experts: [moeffn, b_moeffn, p_moeffn]
   LM head: [lmhead, b_lmhead, p_lmhead]
+  output rows and their residual: [rows]
 
 stock:
   embedding:
     reason: a lookup of one row for each token
     nodes: {GET_ROWS embd: 1}
-  output rows:
-    reason: the last layer picks the rows that want logits between its projection and its residual
-    nodes: {GET_ROWS node_*: 2, ADD ffn_inp-4: 1}
 
 e2e:
   protocol: llama-server

@@ -11,11 +11,12 @@ segments:
   router: [router, b_router, p_router]
   experts: [moeffn, b_moeffn, p_moeffn]
   LM head: [lmhead, b_lmhead, p_lmhead]
+  output rows and their residual: [rows]
 
 stock:
-  embedding and output rows:
-    reason: lookups; the last layer picks the rows that want logits between its projection and its residual
-    nodes: {GET_ROWS *: 3, ADD *: 1}
+  embedding:
+    reason: a lookup of one row for each token
+    nodes: {GET_ROWS embd: 1}
 
 e2e:
   protocol: llama-server

@@ -11,21 +11,20 @@ segments:
   router: [router, b_router, p_router]
   experts: [moeffn, b_moeffn, p_moeffn]
   LM head: [lmhead, b_lmhead]
+  output rows and their residual: [rows]
 
 stock:
   embedding:
     reason: a lookup of one row for each token
-    nodes: {GET_ROWS node_0: 1, SCALE embd: 1}
-  output rows:
-    reason: the last layer picks the rows that want logits between its projection and its residual
-    nodes: {GET_ROWS node_*: 2, SCALE node_*: 1, ADD ffn_inp-2: 1}
+    nodes: {GET_ROWS node_0: 1}
   logit scale:
     reason: the head's window ends at its product
+    graphs: [decode, approximate]
     nodes: {SCALE result_output: 1}
   LM head in prefill:
     reason: the prefill matmul needs rows in fours, and the vocabulary is odd
     graphs: [prefill]
-    nodes: {RMS_NORM norm: 1, MUL result_norm: 1, MUL_MAT node_*: 1}
+    nodes: {MUL_MAT node_*: 1}
 
 e2e:
   protocol: llama-server

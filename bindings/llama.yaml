@@ -10,14 +10,12 @@ segments:
   attention output of the last layer: [matvec, b_matmul, p_matmul]
   dense FFN: [denseffn, b_denseffn, p_denseffn]
   LM head: [lmhead, b_lmhead, p_lmhead]
+  output rows and their residual: [rows]
 
 stock:
   embedding:
     reason: a lookup of one row for each token
     nodes: {GET_ROWS embd: 1}
-  output rows:
-    reason: the last layer picks the rows that want logits between its projection and its residual
-    nodes: {GET_ROWS node_*: 2, ADD ffn_inp-2: 1}
 
 e2e:
   protocol: llama-server

@@ -9,21 +9,22 @@ segments:
   products with a residual: [oproj, b_oproj]
   other products: [matvec, b_matmul]
   router: [router, b_router, p_router]
-  experts: [moeffn, b_moeffn, p_moeffn]
-  shared expert: [denseffn, b_denseffn, p_denseffn]
+  routed and shared experts: [moeffn, b_moeffn, p_moeffn]
+  Mamba-2: [recurrent, b_recurrent, p_recurrent]
+  other norms and sums: [rows]
   LM head: [lmhead, b_lmhead, p_lmhead]
 
 stock:
-  Mamba-2:
-    reason: no window takes a recurrent layer
-    nodes: {FILL *: 4, CONCAT *: 2, CPY *: 4, SSM_CONV *: 2, SILU *: 2, CONT *: 4, SSM_SCAN *: 2, SWIGLU *: 2}
-  dense products in prefill, with what lies around them:
+  embedding:
+    reason: a lookup of one row for each token
+    nodes: {GET_ROWS embd: 1}
+  the first layer's new history:
+    reason: the host clears it before the embedding, apart from its layer
+    nodes: {FILL cache_r_l0 *: 1}
+  dense products in prefill, and the KV store:
     reason: cuBLAS is quicker with BF16 weights
     graphs: [prefill]
-    nodes: {MUL_MAT *: 8, SET_ROWS *: 2, RMS_NORM *: 3, MUL *: 3, ADD *: 2}
-  lookups, norms and sums:
-    reason: they stand between parts that no one window spans
-    at_most: {GET_ROWS *: 7, RMS_NORM *: 2, MUL *: 4, ADD *: 8}
+    nodes: {MUL_MAT *: 8, SET_ROWS *: 2}
 
 e2e:
   protocol: llama-server

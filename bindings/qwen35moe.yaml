@@ -3,28 +3,25 @@ version: 1
 preset: qwen35-35b-tiny
 
 segments:
+  delta net: [recurrent, b_recurrent, p_recurrent]
   attention input: [qkv, b_qkv, p_qkv]
-  the delta net's products: [matvec, b_matmul, p_matmul]
-  the delta net's norm in prefill: [x_qkrope]
-  the delta net's output: [oproj, b_oproj, p_oproj]
+  head norms, RoPE and KV store: [qkrope, b_qkrope, p_qkrope]
+  attention: [attn, b_attn]
+  attention's gate, and the output rows: [rows]
+  output projections: [oproj, b_oproj, p_oproj]
+  other products: [matvec, b_matmul, p_matmul]
   router: [router, b_router, p_router]
   experts: [moeffn, b_moeffn, p_moeffn]
   LM head: [lmhead, b_lmhead, p_lmhead]
 
 stock:
-  delta net:
-    reason: no window takes a recurrent layer
-    nodes: {FILL *: 6, CONCAT *: 3, CPY *: 6, SSM_CONV *: 3, SILU *: 6, SOFTPLUS *: 3, GATED_DELTA_NET *: 3}
-  gated attention:
-    reason: its heads have 256 values, and its RoPE has sections
-    nodes: {ROPE *: 2, SET_ROWS *: 2, FLASH_ATTN_EXT *: 1, CONT *: 1}
-  the delta net's small products:
-    reason: cuBLAS is quicker with BF16 weights
+  embedding:
+    reason: a lookup of one row for each token
+    nodes: {GET_ROWS model.input_embed: 1}
+  attention in prefill:
+    reason: its heads have more than 128 values
     graphs: [prefill]
-    at_most: {MUL_MAT *: 6}
-  lookups, norms and gates:
-    reason: they stand between parts that no one window spans
-    at_most: {GET_ROWS *: 9, RMS_NORM *: 14, MUL *: 15, SCALE *: 6, ADD *: 4, SIGMOID *: 4}
+    nodes: {FLASH_ATTN_EXT *: 1}
 
 e2e:
   protocol: llama-server
