@@ -63,7 +63,8 @@ class Match:
         elif "ops" in plan:
             found = [plan["ops"][0]["out"]]
         else:
-            found = [plan.get("normed"), plan.get("merge", plan)["out"], plan.get("aside", {}).get("out")]
+            aside = plan.get("aside", {})
+            found = [plan.get("normed"), plan.get("merge", plan)["out"], aside.get("out"), aside.get("zeroed")]
         return list(filter(None, found))
 
 

@@ -10,7 +10,7 @@ from ggml_flashrt.host.build import PREBUILT_VARIABLE
 from ggml_flashrt.host.builds import Builds
 from ggml_flashrt.host.provenance import Origin, write_origin
 
-DENSE_WINDOWS = ("qkv", "qkrope", "oproj", "matvec", "denseffn", "lmhead")
+DENSE_WINDOWS = ("qkv", "qkrope", "oproj", "matvec", "denseffn", "rows", "lmhead")
 LLAMA_BENCH = """
 if "--list-devices" in sys.argv:
     print(f"Available devices:\\n  CUDA0: Made-up GPU (81559 MiB, {os.environ.get('PLANT_FREE_MIB', 100)} MiB free)")

@@ -88,8 +88,7 @@ class TestPlantedFaults:
         done, (decode, small) = identity("--case", "small-ub4", PLANT_FREE_MIB=free_mib)
         assert done.returncode == 0
         assert decode["fired"] == dict.fromkeys(decode["expected"], 3) == small["fired"]
-        assert small["expected"] == []
-        assert done.stdout.count("pass (fallback)") == 1
+        assert small["expected"] == ["rows"]
 
     def test_one_bit_is_found_measured_and_blamed(self, identity):
         done, (case,) = identity("--bisect", "--depth", 20, PLANT_FAULT="bit", PLANT_CURE="GGML_FLASHRT_NO_OPROJ")
@@ -114,11 +113,11 @@ class TestPlantedFaults:
     def test_a_silent_window_fails(self, identity):
         done, (case,) = identity(PLANT_STATS="frt-stats qkv fired=1\nfrt-stats oproj fired=0\n")
         assert done.returncode == 1
-        assert case["problems"] == ["expected windows did not fire: qkrope, oproj, denseffn, matvec, lmhead"]
+        assert case["problems"] == ["expected windows did not fire: qkrope, oproj, denseffn, matvec, rows, lmhead"]
 
     def test_a_window_that_the_gpu_declines_with_a_reason_is_shown_and_not_counted(self, identity):
         declined = "frt-decline qkv at norm-0: an output overwrites an operand\n"
-        done, (case,) = identity(PLANT_STATS=fired("oproj denseffn matvec lmhead") + declined)
+        done, (case,) = identity(PLANT_STATS=fired("oproj denseffn matvec rows lmhead") + declined)
         assert (done.returncode, list(case["declined"])) == (0, ["qkv", "qkrope"])
         assert "qkv declined on this GPU: an output overwrites an operand" in done.stdout
         # Of the tiny llama's matrices, in units of 512 x 512.
@@ -137,7 +136,7 @@ class TestPlantedFaults:
         assert (done.returncode, case["expected"], case["weight_share"]) == (0, [], 0)
 
     def test_experts_that_quantize_their_input_again_fail(self, identity, tiny_model):
-        stats = fired("qkv qkrope oproj matvec denseffn lmhead router") + "frt-stats moeffn fired=3 act_q8={}\n"
+        stats = fired("qkv qkrope oproj matvec denseffn rows lmhead router") + "frt-stats moeffn fired=3 act_q8={}\n"
         for taken in (0, 1):
             done, (_, case) = identity("-m", tiny_model("qwen3moe"), PLANT_STATS=stats.format(taken))
             assert (done.returncode, "act_q8=0" in "".join(case["problems"])) == (1 - taken, not taken)

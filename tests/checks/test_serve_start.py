@@ -79,7 +79,7 @@ def test_each_flag_that_loses_windows_gets_a_warning(serve, tiny_model, tmp_path
     lines = serve("-m", tiny_model("llama"), *flags, "-ngl", 1, "--cpu-moe")[0]
     assert "windows take at most" in lines[0]
     lost = dict(re.findall(r"^Warning: (.+) loses windows: (.+)\.$", "\n".join(lines), re.MULTILINE))
-    assert "attn" in lost["--cache-type-k bf16"].split(", ") and "b_attn" in lost["--flash-attn off"]
+    assert lost["--cache-type-k bf16"] == "p_attn" and "b_attn" in lost["--flash-attn off"]
     assert "denseffn" in lost[f"--lora-scaled '{lora}:0.5'"].split(", ")
     assert lines[-2:] == [
         f"Warning: {flag} keeps work on the CPU, where no window runs."

@@ -63,7 +63,8 @@ def test_it_says_why_windows_decline(doctor, tmp_path):
 
 def test_it_obeys_and_shows_the_users_switches(doctor, tiny_model):
     done = doctor("-m", tiny_model("llama"), GGML_FLASHRT_NO_BATCHED=1)
-    assert ["none" in part for part in batches(done)] == [False, True, False]
+    assert "rows=" in batches(done)[1]
+    assert "b_" not in batches(done)[1]
     assert "x_attn=3" in batches(done)[2]
     assert "p_qkv" not in batches(done)[2]
     assert "GGML_FLASHRT_NO_BATCHED=1" in done.stdout

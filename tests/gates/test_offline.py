@@ -84,7 +84,7 @@ def test_the_manifest_needs_every_part(host, section):
 def test_a_window_that_never_fires_is_red(host, window):
     problems = list(check_manifest(Rig(host, {f"GGML_FLASHRT_NO_{window.upper()}": "1"}), LLAMA))
     assert problems[0].endswith(f": {window} never fires")
-    assert "unmapped nodes" in problems[1]
+    assert ("unmapped nodes" in "".join(problems)) == (window != "p_oproj")  # smaller windows take all of that
 
 
 def test_parts_that_are_not_there_are_red(host):

@@ -17,7 +17,7 @@ from ggml_flashrt.host.tools import cmake_program
 pytest.importorskip("cmake", reason="a bundle does not build")
 pytestmark = pytest.mark.skipif(layout.PREBUILT.exists(), reason="a bundle has no docs")
 
-HOSTS_OWN = re.compile(r"GGML_|LLAMA_|MTMD_|BUILD_SHARED_LIBS|CMAKE_BUILD_TYPE|CMAKE_(C|CXX)_FLAGS")
+HOSTS_OWN = re.compile(r"GGML_(?!FLASHRT_)|LLAMA_|MTMD_|BUILD_SHARED_LIBS|CMAKE_BUILD_TYPE|CMAKE_(C|CXX)_FLAGS")
 FINDINGS = re.compile(r"GGML_AVAILABLE_BACKENDS|\w+_FOUND")
 
 

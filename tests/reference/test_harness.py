@@ -16,7 +16,7 @@ from ggml_flashrt.models.presets import PRESETS
 from ggml_flashrt.models.synth import synthesize
 from ggml_flashrt.text import mixed_text
 
-DENSE = ("qkv", "qkrope", "oproj", "denseffn", "matmul", "lmhead")
+DENSE = ("qkv", "qkrope", "attn", "oproj", "denseffn", "matmul", "lmhead")
 ONLY_WITH_SWITCHES = """
 import signal
 if "FRT_B_HREF" in os.environ and "GGML_CUDA_DISABLE_GRAPHS" in os.environ:
@@ -117,7 +117,7 @@ def test_prefill_sizes_expect_the_prefill_windows(check):
 
 def test_a_window_that_is_switched_off_is_not_expected(check):
     switches = ("--set", "GGML_FLASHRT_NO_B_QKV=1", "--set", "GGML_FLASHRT_NO_B_ATTN=1")
-    assert check("--ub", 8, *switches, log=href(*BATCHED[2:]), attention="").returncode == 0
+    assert check("--ub", 8, *switches, log=href(*BATCHED[3:]), attention="").returncode == 0
 
 
 def test_a_model_that_windows_take_in_part_owes_only_those(host, tiny_model):

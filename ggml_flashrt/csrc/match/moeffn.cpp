@@ -197,8 +197,10 @@ bool match_moeffn(Walk & walk, Plan & plan) {
     if (overlap(normed, norm.in) || overlap(normed, merged.out) || overlap(normed, merged.residual)) {
         return walk.decline("the normed rows overwrite an operand or the output");
     }
-    if (aside && (overlap(aside->src[1], merged.out) || overlap(aside->src[1], normed))) {
-        return walk.decline("an output overwrites the indices of a gather");
+    for (Tensor out : {merged.out, normed}) {
+        if (aside && (overlap(aside->src[1], out) || overlap(aside, out))) {
+            return walk.decline("an output overwrites a gather or its indices");
+        }
     }
     ffn.normed = data_of(normed);
     plan = ffn;

@@ -107,6 +107,7 @@ protected:
         if (!out || viewed(sources_)->op != GGML_OP_NONE || ggml_nelements(sources_) != plan_.sequences) {
             return false;
         }
+        operands_.insert(operands_.end(), written_.begin(), written_.end());
         if (std::any_of(operands_.begin(), operands_.end(), [&](Tensor t) { return overlap(out, t); })) {
             return walk_.decline("the output overwrites an operand");
         }

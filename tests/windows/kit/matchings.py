@@ -82,7 +82,7 @@ def outputs(matching, match, exposed=()):
     nodes = matching.nodes
     read = {source for node in nodes[match.last + 1 :] for source in node.sources} | {*exposed, len(nodes) - 1}
     stores = set(find(matching, match, "SET_ROWS"))  # read through the cache, and not along an edge
-    return sorted({viewed(nodes, index) for index in read} & set(match.span) | stores)
+    return sorted({viewed(nodes, index) for index in read if nodes[index].size} & set(match.span) | stores)
 
 
 def swallowed(matching, exposed=()):
