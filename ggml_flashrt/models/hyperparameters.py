@@ -42,17 +42,26 @@ def hyperparameters(preset: Preset) -> Metadata:
     return {f"{preset.family}.{key}": encode(value) for key, value in values.items()}
 
 
-def _flint(preset: Preset) -> Values:
-    # Layers 0, 1, 5, 9, ... and the last have full attention and no RoPE.
-    windowed = [layer not in (0, preset.layers - 1) and layer % 4 != 1 for layer in range(preset.layers)]
-    if not any(windowed):  # under four layers; the host aborts on a flint model without a windowed layer
-        windowed[-1] = True
+def _sigmoid_experts(preset: Preset) -> Values:
     return {
         "leading_dense_block_count": preset.dense_layers,
         "expert_shared_count": preset.shared_width // preset.expert_width,
         "expert_weights_norm": True,
         "expert_weights_scale": 1.0,
         "expert_gating_func": ExpertGatingFuncType.SIGMOID.value,
+    }
+
+
+def _glm(preset: Preset) -> Values:
+    return _sigmoid_experts(preset) | {"rope.dimension_count": preset.head_width // 2}
+
+
+def _flint(preset: Preset) -> Values:
+    # Layers 0, 1, 5, 9, ... and the last have full attention and no RoPE.
+    windowed = [layer not in (0, preset.layers - 1) and layer % 4 != 1 for layer in range(preset.layers)]
+    if not any(windowed):  # under four layers; the host aborts on a flint model without a windowed layer
+        windowed[-1] = True
+    return _sigmoid_experts(preset) | {
         "attention.sliding_window": preset.sliding_window,
         "attention.sliding_window_pattern": windowed,
         "attention.rope_pattern": windowed,
@@ -116,6 +125,7 @@ def _gpt_oss(preset: Preset) -> Values:
 
 _OF_FAMILY = {
     "flint": _flint,
+    "glm4moe": _glm,
     "granitemoe": _granitemoe,
     "qwen35": _qwen35,
     "qwen35moe": _qwen35,

@@ -48,7 +48,7 @@ def layer_weights(preset: "Preset", layer: int, kind: str) -> Weights:
             yield from _experts(preset, bias=True)
         case _:
             yield from _attention(preset)
-            yield norm("ffn_norm", preset.width)
+            yield norm("post_attention_norm" if preset.family == "glm4moe" else "ffn_norm", preset.width)
             yield from _experts(preset) if preset.experts and layer >= preset.dense_layers else _dense(preset)
 
 

@@ -41,7 +41,7 @@ class Preset:
     tied_head: bool = False  # the embedding serves as the head; flint's loader does not allow it
     scales: bool = True  # a `.scale` beside each NVFP4 tensor
     biases: bool = False  # every projection bias that the family's loader accepts
-    router_bias: bool = False  # `exp_probs_b`, which only flint loads
+    router_bias: bool = False  # `exp_probs_b`, which flint, Nemotron and GLM load
     tied_router_rows: int = 1  # runs of this many experts share a router row, so their scores tie
     expert_gain: float = 1.0  # on routed gate and up: activations grow by its square, which down's `.scale` undoes
     seed: int = 0

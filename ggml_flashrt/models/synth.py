@@ -64,7 +64,7 @@ def _require_loadable(preset: Preset) -> None:
         raise UserError(f"a token cannot use {preset.experts_used} of {preset.experts} experts; lower experts_used.")
     if preset.tied_head and preset.family == "flint":
         raise UserError("llama.cpp loads no flint model with a tied head; use another family.")
-    if preset.router_bias and preset.family not in ("flint", "nemotron_h_moe"):
+    if preset.router_bias and preset.family not in ("flint", "glm4moe", "nemotron_h_moe"):
         raise UserError(f"llama.cpp loads no router bias for {preset.family}; use flint.")
     for weight in model_weights(preset):
         if not weight.has_whole_blocks:

@@ -167,6 +167,16 @@ PUBLISHED = dict(
         *(_published(name, f"{_ROUTED} qkrope") for name in ("gpt-oss-20b", "qwen3-30b-q8", "qwen3-30b-q4km")),
     ]
 )
+# Architectures that no matcher was written for.
+_K_QUANTS = ALL_PRESETS["qwen3-30b-q4km-tiny"]
+_GLM = {"heads": 12, "qk_norm": False, "biases": True, "router_bias": True, "dense_layers": 1, "shared_width": 256}
+PUBLISHED |= {
+    name: Case(preset, windows=tuple(f"qkv qkrope oproj denseffn lmhead {more}".split()), also=("attn",))
+    for name, preset, more in [
+        ("mistral", replace(LLAMA, family="mistral3", mix=_K_QUANTS.mix), ""),
+        ("glm", replace(_K_QUANTS, family="glm4moe", **_GLM), "moeffn router"),
+    ]
+}
 # Between them: both mixers, each head operation, and long row programs.
 WHOLE_LAYERS = {
     "delta-net": with_cache(PUBLISHED["qwen35-35b"], Q8_0, Q4_0, n_rs_seq=3),
