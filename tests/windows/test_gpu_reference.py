@@ -20,13 +20,13 @@ CACHED = {
     for name, case in (WIDE_HEADS | {"flint": HEADS["flint"]}).items()
     for kind, types in CACHE_TYPES.items()
 }
+RUNS = {name: (cases, {}) for name, cases in GROUPS.items()} | {
+    name: ({name: it}, {}) for name, it in PUBLISHED.items()
+}
+RUNS |= {"caches": (CACHED, {}), "no-pdl": (PLAIN, {"GGML_CUDA_PDL": "0"})}
 
 
-@pytest.mark.parametrize(
-    ("cases", "variables"),
-    [*((cases, {}) for cases in GROUPS.values()), (PUBLISHED, {}), (CACHED, {}), (PLAIN, {"GGML_CUDA_PDL": "0"})],
-    ids=[*GROUPS, "published", "caches", "no-pdl"],
-)
+@pytest.mark.parametrize(("cases", "variables"), RUNS.values(), ids=RUNS)
 def test_no_value_is_bad(runner, verdict, due, cases, variables):
     trials, windows = [], []
     for name, case in cases.items():

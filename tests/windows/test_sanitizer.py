@@ -12,7 +12,8 @@ from kit.trials import TRACE_VARIABLE, Trial, across, prompt
 
 pytestmark = pytest.mark.sanitizer
 
-STEPS = [prompt(1), prompt(200), prompt(1), across(range(8)), prompt(4)]
+PREFILL = prompt(200)
+STEPS = [prompt(1), PREFILL, prompt(1), across(range(8)), prompt(4)]
 CLEAN = {"memcheck": "ERROR SUMMARY: 0 errors", "racecheck": "RACECHECK SUMMARY: 0 hazards"}
 RUNS = {f"{tool}-{name}": (tool, {name: case}) for tool in CLEAN for name, case in (PLAIN | PUBLISHED).items()}
 RUNS["memcheck-shapes"] = ("memcheck", SHAPES)
@@ -22,7 +23,7 @@ each_tool = pytest.mark.parametrize("tool", CLEAN)
 @pytest.fixture
 def sanitize(runner, verdict):
     def sanitize_trials(tool, trials, windows, variables=None, kernels=("flashrt",)):
-        """`windows` gives those that must fire in a case."""
+        """`windows` gives those that must fire in a trial."""
         # The host makes CUDA calls that it expects to fail.
         options = f"--tool {tool} --report-api-errors no --show-backtrace no --print-limit 20"
         options += "".join(f" --kernel-name kns={name}" for name in kernels)
@@ -32,16 +33,30 @@ def sanitize(runner, verdict):
             verdict.add(tool, findings[:12] + findings[12:][-1:] or ["it printed no summary"])
         for trial, ours in zip(trials, outcomes, strict=False):
             if verdict.finished(trial.name, ours):
-                verdict.add(trial.name, all_fired(ours, windows(trial.case)))
+                verdict.add(trial.name, all_fired(ours, windows(trial)))
         verdict.conclude()
 
     return sanitize_trials
 
 
+def without_cublas(trial):
+    """racecheck itself faults on stock's BF16 products of many tokens, so the prefill gets Q8_0 in their place."""
+    if not any(name in trial.case.excused for name in ("p_qkv", "p_lmhead")):
+        return [trial]
+    preset = trial.case.preset
+    mix = tuple(replace(rule, type="Q8_0") if rule.type == "BF16" else rule for rule in preset.mix)
+    return [
+        replace(trial, steps=[step for step in trial.steps if step != PREFILL]),
+        Trial(f"{trial.name} in Q8_0", replace(trial.case, preset=replace(preset, mix=mix)), trial.steps),
+    ]
+
+
 @pytest.mark.parametrize(("tool", "cases"), RUNS.values(), ids=RUNS)
 def test_the_usual_kernels(sanitize, due, tool, cases):
     trials = [Trial(name, case, STEPS) for name, case in cases.items()]
-    sanitize(tool, trials, lambda case: due(case, "", "b_", "p_", attention=True))
+    if tool == "racecheck":
+        trials = [part for trial in trials for part in without_cublas(trial)]
+    sanitize(tool, trials, lambda trial: due(trial.case, "", "b_", *["p_"] * (PREFILL in trial.steps), attention=True))
 
 
 @each_tool

@@ -16,6 +16,7 @@ struct Tuning {
 
     int cluster_blocks; // the most in a cluster; zero if launches form none
     int held_bytes;     // shared memory, up to which such a block holds all its weights at once
+    int tile_bytes;     // the same for the kernels of small NVFP4 products
     Ring short_ring, long_ring;
     int long_block_bytes;         // of weights, from which a block takes the long ring
     int long_cells;               // from here on, a lone query's time goes to streaming the cache

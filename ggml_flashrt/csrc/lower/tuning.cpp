@@ -5,8 +5,9 @@ namespace {
 
 constexpr Tuning h100() {
     Tuning tuning{};
-    tuning.cluster_blocks = 8; // larger ones were slower than one more kernel
-    tuning.held_bytes = 150 << 10;
+    tuning.cluster_blocks = 8;     // larger ones were slower than one more kernel
+    tuning.held_bytes = 118 << 10; // a larger block finds no room beside the kernel before it
+    tuning.tile_bytes = 150 << 10;
     tuning.short_ring = {111 << 10, 3200}; // under half an SM, so that the next kernel finds room beside this one
     tuning.long_ring = {160 << 10, 4800};
     tuning.long_block_bytes = 400 << 10;

@@ -157,9 +157,9 @@ _WIDE_HEADS, _ROUTED = "p_attn", "qkv oproj moeffn router lmhead"
 _DENSE_HYBRID = "qkv qkrope recurrent oproj denseffn lmhead"
 PUBLISHED = dict(
     [
-        *(_published(f"qwen35-27b{mix}", _DENSE_HYBRID, f"{_WIDE_HEADS} p_recurrent") for mix in ("", "-q4km")),
+        *(_published(f"qwen35-27b{mix}", _DENSE_HYBRID, f"{_WIDE_HEADS} p_recurrent") for mix in ("", "-q8", "-q4km")),
         _published("qwen35-27b-fp8", _DENSE_HYBRID, _WIDE_HEADS),
-        *(_published(f"qwen35-35b{mix}", f"{_ROUTED} qkrope recurrent", _WIDE_HEADS) for mix in ("", "-q4km")),
+        *(_published(f"qwen35-35b{mix}", f"{_ROUTED} qkrope recurrent", _WIDE_HEADS) for mix in ("", "-fp8", "-q4km")),
         _published("gemma4-26b", "qkv qkrope moeffn router denseffn", f"{_WIDE_HEADS} p_qkv p_qkrope p_denseffn"),
         _published("gemma4-31b", "qkv qkrope denseffn", _WIDE_HEADS),
         _published("nemotron-30b", f"{_ROUTED} recurrent", "p_qkv p_oproj"),

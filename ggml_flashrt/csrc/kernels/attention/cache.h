@@ -51,6 +51,10 @@ public:
         copy_async(shared, first_ + size_t(cell) * stride_ + 16 * further);
     }
 
+    __device__ __forceinline__ void read_ahead(uint32_t cell, int further_bytes) const {
+        prefetch(first_ + size_t(cell) * stride_ + further_bytes);
+    }
+
     // Zeros for a negative cell.
     template <int kBytes = 16>
     __device__ __forceinline__ void copy_or_zero(void * shared, int cell, Eviction eviction, int further = 0) const {

@@ -51,34 +51,32 @@ public:
 
     __device__ CellBuffer(const CellSource & source, Rows & rows)
         : rows_(rows), source_(source), type_(source.cache.type),
-          reader_(source.cache, source.sequence, source.kv_head, threadIdx.x % (kKind == Cells::f16 ? kRowLanes : 32),
-                  kUnit) {}
+          reader_(source.cache, source.sequence, source.kv_head, first_unit(), kUnit) {}
 
     __device__ uint4 & piece(int row, int index) const { return rows_[row][index ^ row % 8]; }
 
     // A buffer that the whole warp cannot see is left as it is, unless it is `stored`.
     __device__ __forceinline__ void request(const Column & column, bool wanted = true) const {
-        const int lane = threadIdx.x % 32;
         __syncwarp();
         if (kKind == Cells::stored ? wanted : __any_sync(kAllLanes, column.visible())) {
-            const int mine = column.visible() && !is_fresh(column) ? max(column.cell, 0) : -1;
+            const int cell = column.visible() && !is_fresh(column) ? max(column.cell, 0) : -1;
             const Eviction eviction = source_.streams ? Eviction::first : Eviction::normal;
-            const int units = kKind == Cells::f16 ? kPieces : kHeadSize / 32 * cache_block_bytes(type_) / kUnit;
-#pragma unroll(kKind == Cells::f16 ? kCells : 8)
-            for (int first = 0; first < kCells; first += kKind == Cells::f16 ? 32 / kRowLanes : 1) {
-                const int row = first + (kKind == Cells::f16 ? lane / kRowLanes : 0);
-                const int cell = __shfl_sync(kAllLanes, mine, row);
-#pragma unroll
-                for (int further = 0; further < kPieces; further += 32) {
-                    if constexpr (kKind == Cells::f16) {
-                        reader_.copy_or_zero(&piece(row, lane % kRowLanes + further), cell, eviction, further);
-                    } else if (lane + further < units) {
-                        reader_.copy_or_zero<kUnit>(bytes_of(row) + (lane + further) * kUnit, cell, eviction, further);
-                    }
-                }
+            if constexpr (kKind == Cells::stored) {
+                copy_own_row(cell, eviction);
+            } else {
+                copy_row_by_row(cell, eviction);
             }
         }
         commit_copies();
+    }
+
+    // Asks L2 for the cells of a later request.
+    __device__ __forceinline__ void read_ahead(const Column & column) const {
+        static_assert(kKind == Cells::stored, "a lane must hold its own row's column");
+        if (column.visible()) {
+            const int unit = (units() - 1) * first_unit() / (32 / kCells - 1); // spread from the first to the last
+            reader_.read_ahead(max(column.cell, 0), (unit - first_unit()) * kUnit);
+        }
     }
 
     // Waits for the last request but one.
@@ -106,6 +104,44 @@ private:
     static constexpr int kUnit = kKind == Cells::f16 ? 16 : head_unit_bytes(kHeadSize);
 
     __device__ char * bytes_of(int row) const { return reinterpret_cast<char *>(rows_[row]); }
+
+    __device__ int units() const {
+        return kKind == Cells::f16 ? kPieces : kHeadSize / 32 * cache_block_bytes(type_) / kUnit;
+    }
+
+    // Where a lane starts in a row, in units.
+    static __device__ int first_unit() {
+        return kKind == Cells::stored ? threadIdx.x % 32 / kCells
+                                      : threadIdx.x % (kKind == Cells::f16 ? kRowLanes : 32);
+    }
+
+    // Every kCells-th lane holds the same column, and those share its row.
+    __device__ __forceinline__ void copy_own_row(int cell, Eviction eviction) const {
+        char * const to = bytes_of(threadIdx.x % kCells) + first_unit() * kUnit;
+#pragma unroll
+        for (int further = 0; further * kUnit < int(sizeof(rows_[0])); further += 32 / kCells) {
+            if (first_unit() + further < units()) {
+                reader_.copy_or_zero<kUnit>(to + further * kUnit, cell, eviction, further);
+            }
+        }
+    }
+
+    __device__ __forceinline__ void copy_row_by_row(int own_cell, Eviction eviction) const {
+        const int lane = threadIdx.x % 32;
+#pragma unroll(kKind == Cells::f16 ? kCells : 8)
+        for (int first = 0; first < kCells; first += kKind == Cells::f16 ? 32 / kRowLanes : 1) {
+            const int row = first + (kKind == Cells::f16 ? lane / kRowLanes : 0);
+            const int cell = __shfl_sync(kAllLanes, own_cell, row);
+#pragma unroll
+            for (int further = 0; further < kPieces; further += 32) {
+                if constexpr (kKind == Cells::f16) {
+                    reader_.copy_or_zero(&piece(row, first_unit() + further), cell, eviction, further);
+                } else if (lane + further < units()) {
+                    reader_.copy_or_zero<kUnit>(bytes_of(row) + (lane + further) * kUnit, cell, eviction, further);
+                }
+            }
+        }
+    }
 
     __device__ bool is_fresh(const Column & column) const {
         return column.visible() && max(column.cell, 0) == source_.fresh_cell;

@@ -21,9 +21,11 @@ Grid configure(LoneQueryArgs & args, const Device & device) {
     if (form == Splitting::mma_f32 && !args.is_plain()) {
         return refuse("only plain heads are summed in F32");
     }
-    const int most_heads = args.is_plain() || form == Splitting::vector_quants ? LoneQueryArgs::kMostVectorHeads : 2;
+    const int most_heads = form == Splitting::vector_quants ? LoneQueryArgs::most_quant_heads(args.head_size)
+                           : args.is_plain()                ? LoneQueryArgs::kMostVectorHeads
+                                                            : 2;
     args.ratio = args.heads / args.kv_heads;
-    args.clustered = splits <= device.tuning.cluster_blocks;
+    args.clustered = splits > 1 && splits <= device.tuning.cluster_blocks; // a lone block may not send to itself
     args.streams = args.cells >= device.tuning.long_cells;
     // The vector form has as few heads in a block as give each block an SM.
     args.group_heads = vector ? 1 : Splitting::kMmaHeads;

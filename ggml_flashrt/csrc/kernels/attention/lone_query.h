@@ -29,6 +29,9 @@ struct LoneQueryArgs : AttentionPlan {
         return head_size * (holds_128_cells ? 2 : 1) > 256 ? 192 << 10 : kSharedBytes;
     }
 
+    // That a block takes on a quantized cache.
+    static constexpr int most_quant_heads(int head_size) { return head_size > 128 ? 2 : kMostVectorHeads; }
+
     // Whether the leanest kernels will do.
     constexpr bool is_plain() const { return is_plain_attention(*this) && unfinished.is_plain(); }
 
@@ -39,7 +42,7 @@ struct LoneQueryArgs : AttentionPlan {
 Grid configure(LoneQueryArgs & args, const Device & device);
 void launch(const Queue & queue, const Grid & grid, const LoneQueryArgs & args);
 
-// Joins the splits where they are too many for a cluster. A block takes 32 values of one head.
+// Joins the splits where they form no cluster. A block takes 32 values of one head.
 struct LoneJoinArgs : LoneQueryArgs {
     static constexpr int kThreads = 256;
     static constexpr int kSlicePieces = 9; // of 16 bytes: a part's 32 values, then its largest score and sum

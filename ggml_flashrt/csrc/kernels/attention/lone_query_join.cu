@@ -1,4 +1,4 @@
-// Launches a lone query, and joins its splits where they are too many for a cluster.
+// Launches a lone query, and joins its splits where they form no cluster.
 #include "core/launch.cuh"
 #include "kernels/attention/lone_query_parts.cuh"
 

@@ -81,7 +81,7 @@ __device__ __forceinline__ void find_scores(Shared<kHeadSize> & shared, int head
 template <int kHeadSize>
 struct ValueSums {
     static constexpr int kChains = Shared<kHeadSize>::kChains, kSets = kQuarterThreads / (kHeadSize / 2 * kChains);
-    static constexpr int kHeads = kMostHeads / kSets;
+    static constexpr int kHeads = LoneQueryArgs::most_quant_heads(kHeadSize) / kSets;
 
     int quarter = threadIdx.x / kQuarterThreads, place = threadIdx.x % (kHeadSize / 2) * 2;
     int chain = threadIdx.x / (kHeadSize / 2) % kChains;
@@ -110,7 +110,7 @@ struct ValueSums {
 };
 
 template <int kHeadSize, bool kNibbles>
-__global__ void __launch_bounds__(32 * kVectorWarps, 2) attend_quants(const __grid_constant__ LoneQueryArgs args) {
+__global__ void __launch_bounds__(32 * kVectorWarps, kHeadSize > 128 ? 1 : 2) attend_quants(const __grid_constant__ LoneQueryArgs args) {
     extern __shared__ __align__(16) char memory[];
     Shared<kHeadSize> & shared = *reinterpret_cast<Shared<kHeadSize> *>(memory);
     const int warp = warp_index(), quarter = warp / 4, tiles = args.cells / kTileCells;
@@ -138,6 +138,7 @@ __global__ void __launch_bounds__(32 * kVectorWarps, 2) attend_quants(const __gr
     for (int tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
         const Column later = column_in(tile + 2 * gridDim.x);
         const bool goes_on = tile + gridDim.x < tiles;
+        values.read_ahead(next); // their request has only the scores to hide behind
         keys.land(column);
         find_scores<kHeadSize, kNibbles>(shared, group.count, column, args.cap);
         keys.request(next, goes_on);

@@ -41,8 +41,10 @@ static __device__ __forceinline__ void route_token(const Routing & routing, int 
     }
 }
 
+// At four blocks to an SM, an H100 stages 512 short rows at once.
 template <int kQuads, bool kFp8>
-static __global__ void __launch_bounds__(kRowThreads + 32) stage_row(const __grid_constant__ StageArgs args) {
+static __global__ void __launch_bounds__(kRowThreads + 32, kQuads == 2 ? 4 : 2)
+    stage_row(const __grid_constant__ StageArgs args) {
     __shared__ __align__(16) float warp_squares[kRowThreads / 32];
     const int quads = args.width / 4, warp = warp_index();
     const size_t start = size_t(blockIdx.x) * quads;

@@ -39,8 +39,9 @@ static __device__ __forceinline__ Halves load_weights(const void * matrix, int a
     }
 }
 
+// With 96 registers, a block of 16 warps starts beside a block of the narrow matmul.
 template <bool kBf16, int kWarps, int kExpertTiles, int kTokenTiles>
-static __global__ void __launch_bounds__(32 * kWarps) logits_tile(const __grid_constant__ LogitsArgs args) {
+static __global__ void __maxnreg__(kWarps > 8 ? 96 : 224) logits_tile(const __grid_constant__ LogitsArgs args) {
     constexpr int kExperts = 16 * kExpertTiles, kTokens = 8 * kTokenTiles;
     __shared__ float sums[kWarps][kTokens][kExperts + 4];
     __shared__ float squares[kWarps][kTokens];

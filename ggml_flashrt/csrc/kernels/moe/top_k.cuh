@@ -146,8 +146,8 @@ __device__ __forceinline__ Choice choose_experts(const Gating & gating, const fl
     if (gating.experts == 128 && !gating.bias) {
         return choose_experts<kWeigh, 4, true>(gating, logits, chosen);
     }
-    return gating.experts <= 64 ? choose_experts<kWeigh, 2, false>(gating, logits, chosen)
-                                : choose_experts<kWeigh, kMaxExperts / 32, false>(gating, logits, chosen);
+    return gating.experts <= 128 ? choose_experts<kWeigh, 4, false>(gating, logits, chosen)
+                                 : choose_experts<kWeigh, kMaxExperts / 32, false>(gating, logits, chosen);
 }
 
 } // namespace flashrt

@@ -105,9 +105,15 @@ __device__ __forceinline__ void copy_word_async(void * shared, const void * glob
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(shared)), "l"(global) : "memory");
 }
 
+// For a copy with a cache hint. If ptxas 13.0 can split its address into a lane's part and a uniform one, it emits an
+// illegal instruction for sm_90. It does not know that threadIdx.y is zero.
+__device__ __forceinline__ uint32_t unsplit_address(const void * shared) {
+    return shared_address(shared) ^ threadIdx.y;
+}
+
 // 16 bytes, or zeros if nothing is `wanted`.
 __device__ __forceinline__ void copy_or_zero_async(void * shared, const void * global, bool wanted, Eviction eviction) {
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(shared_address(shared)),
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(unsplit_address(shared)),
                  "l"(global), "r"(wanted ? 16 : 0), "l"(uint64_t(eviction))
                  : "memory");
 }
@@ -118,7 +124,7 @@ __device__ __forceinline__ void copy_unit_async(void * shared, const void * glob
     if constexpr (kBytes == 16) {
         copy_or_zero_async(shared, global, wanted, eviction);
     } else {
-        asm volatile("cp.async.ca.shared.global.L2::cache_hint [%0], [%1], %2, %3, %4;" ::"r"(shared_address(shared)),
+        asm volatile("cp.async.ca.shared.global.L2::cache_hint [%0], [%1], %2, %3, %4;" ::"r"(unsplit_address(shared)),
                      "l"(global), "n"(kBytes), "r"(wanted ? kBytes : 0), "l"(uint64_t(eviction))
                      : "memory");
     }

@@ -25,7 +25,7 @@ bool aligns_experts(const Weights & weights) {
 Grid holding(int input_blocks, int weight_blocks, int threads, const Device & device) {
     const size_t bytes = kHeaderBytes + input_blocks * sizeof(formats::QuantBlock) +
                          size_t(weight_blocks) * (kBlockBytes + 2 * sizeof(float));
-    const bool fits = bytes <= std::min<size_t>(device.tuning.held_bytes, device.shared_bytes);
+    const bool fits = bytes <= std::min<size_t>(device.tuning.tile_bytes, device.shared_bytes);
     return fits ? Grid{{device.sm_count}, threads, bytes} : kUnsuited;
 }
 
