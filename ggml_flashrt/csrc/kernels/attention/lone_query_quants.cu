@@ -127,8 +127,9 @@ __global__ void __launch_bounds__(32 * kVectorWarps, kHeadSize > 128 ? 1 : 2) at
         values(source_of(args, 1, group, shared.fresh), shared.cells[1][warp]);
     QuarterSoftmax softmax(args, group, shared.softmax);
     HeadTaker<kHeadSize, false> heads(args, group);
-    keys.request(column);
-    values.request(column);
+    const bool has_tiles = int(blockIdx.x) < tiles; // or nothing would wait for the copies
+    keys.request(column, has_tiles);
+    values.request(column, has_tiles);
     const Parts<kHeadSize, true> parts(args, group, shared.inbox, quarter);
     heads.take(shared.fresh, [&](int head, int place, float x) { keep_query(shared, head, place, x * args.scale); });
 
