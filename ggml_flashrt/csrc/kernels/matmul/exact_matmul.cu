@@ -82,7 +82,7 @@ struct MmqMath {
         };
         const auto leave = [&](auto & ring, uint32_t next, uint32_t together) {
             if (next % together == 0 || int(next) == feed.blocks) {
-                __syncwarp(); // one lane gives back what all have read
+                __syncwarp(); // so that the lanes arrive together
                 ring.advance();
                 ring.release_previous();
             }

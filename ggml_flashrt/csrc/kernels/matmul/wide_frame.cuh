@@ -49,8 +49,8 @@ struct Feed {
     static constexpr int kWeightBytes = B::kCount * B::kMostBytes;
     static constexpr int kInputBytes = kSlotValueBytes + kScaled * kWideGroup * sizeof(float2);
     static constexpr int kWeightSlots = 3 * kWeightBytes + 5 * kInputBytes <= kRoom ? 3 : 2;
-    using WeightRing = Ring<kWeightSlots, kWeightBytes>;
-    using InputRing = Ring<kWeightSlots * kWeightBytes + 6 * kInputBytes <= kRoom ? 6 : 5, kInputBytes>;
+    using WeightRing = Ring<kWeightSlots, kWeightBytes, kScaled>;
+    using InputRing = Ring<kWeightSlots * kWeightBytes + 6 * kInputBytes <= kRoom ? 6 : 5, kInputBytes, kScaled>;
 
     struct Shared {
         char inputs[InputRing::kBytes], weights[WeightRing::kBytes];

@@ -83,8 +83,9 @@ private:
     }
 };
 
-// Slots in shared memory that producers fill and consumers empty, in turn.
-template <int kSlots, int kSlotBytes>
+// Slots in shared memory that producers fill and consumers empty, in turn. One lane gives a slot back for its warp. If
+// lanes themselves read what lanes have copied, racecheck accepts that only with `kEachLane`.
+template <int kSlots, int kSlotBytes, bool kEachLane = false>
 struct Ring {
     static constexpr int kBytes = kSlots * kSlotBytes;
 
@@ -94,7 +95,7 @@ struct Ring {
         __device__ void init(int producers) {
             if (threadIdx.x < kSlots) {
                 full[threadIdx.x].init(producers);
-                empty[threadIdx.x].init(kConsumerWarps);
+                empty[threadIdx.x].init(kConsumerWarps * (kEachLane ? 32 : 1));
                 fence_shared();
             }
         }
@@ -117,7 +118,7 @@ struct Ring {
 
     // Each consumer warp gives back the slot that it last advanced from.
     __device__ void release_previous() const {
-        if (elected()) {
+        if (kEachLane || elected()) {
             barriers.empty[place ? place - 1 : kSlots - 1].arrive();
         }
     }
