@@ -110,7 +110,8 @@ struct ValueSums {
 };
 
 template <int kHeadSize, bool kNibbles>
-__global__ void __launch_bounds__(32 * kVectorWarps, kHeadSize > 128 ? 1 : 2) attend_quants(const __grid_constant__ LoneQueryArgs args) {
+__global__ void __launch_bounds__(32 * kVectorWarps, kHeadSize > 128 ? 1 : 2)
+    attend_quants(const __grid_constant__ LoneQueryArgs args) {
     extern __shared__ __align__(16) char memory[];
     Shared<kHeadSize> & shared = *reinterpret_cast<Shared<kHeadSize> *>(memory);
     const int warp = warp_index(), quarter = warp / 4, tiles = args.cells / kTileCells;
