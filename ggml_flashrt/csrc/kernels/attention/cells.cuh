@@ -105,9 +105,7 @@ private:
 
     __device__ char * bytes_of(int row) const { return reinterpret_cast<char *>(rows_[row]); }
 
-    __device__ int units() const {
-        return kKind == Cells::f16 ? kPieces : kHeadSize / 32 * cache_block_bytes(type_) / kUnit;
-    }
+    __device__ int units() const { return kHeadSize / 32 * cache_block_bytes(type_) / kUnit; }
 
     // Where a lane starts in a row, in units.
     static __device__ int first_unit() {
