@@ -16,6 +16,11 @@ void lower_lone_query(Lowering & to, LoneQueryArgs args) {
         args.splitting = {Splitting::mma_f32, std::min(to_fill_gpu, args.cells / Splitting::kTileCells)};
     }
     args.unfinished.ops[0].head_size = args.head_size;
+    if (LongQuantsArgs quarters{args}; !configure(quarters, to.device).refusal) {
+        quarters.parts = to.scratch.take<float>(quarters.all_part_floats());
+        to.add(LoneJoinArgs{to.add(quarters), true});
+        return;
+    }
     args.parts = to.scratch.take<float>(args.all_part_floats());
     if (args = to.add(args); !args.clustered) {
         to.add(LoneJoinArgs{args});

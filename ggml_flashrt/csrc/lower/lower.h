@@ -25,9 +25,9 @@ using KernelArgs =
                  one_token::DownArgs, tiles::MatvecArgs, tiles::GluArgs, tiles::DownArgs, ZeroArgs, batched::LogitsArgs,
                  batched::StageArgs, batched::NarrowArgs, batched::WideArgs, batched::CombineArgs, exact::QuantizeArgs,
                  exact::MatmulArgs, fp8::CopyArgs, fp8::MatmulArgs, ExactHeadsArgs, BatchedHeadsArgs,
-                 attention::LoneQueryArgs, attention::LoneJoinArgs, attention::SplitArgs, attention::QueriesArgs,
+                 attention::LoneQueryArgs, attention::LongQuantsArgs, attention::LoneJoinArgs, attention::SplitArgs, attention::QueriesArgs,
                  attention::JoinArgs, attention::ListArgs, attention::PrefillArgs, attention::ExactPrefillArgs,
-                 ProgramArgs, recurrent::SaveArgs, recurrent::ShortArgs, recurrent::ConvolveArgs, recurrent::ScanArgs>;
+                 ProgramArgs, recurrent::SaveArgs, recurrent::ShortArgs, recurrent::ConvolveArgs, recurrent::ScanArgs, recurrent::FoldArgs, recurrent::ChunkScanArgs>;
 
 struct Step {
     Grid grid;

@@ -58,6 +58,20 @@ static void add_products(Lowering & to, MixerArgs & args) {
     batched::project(to, products);
 }
 
+// Up to 128 tokens, a step's bits must not depend on where the batch starts, as they would in chunks.
+static void add_scan(Lowering & to, const ConvolveArgs & convolved) {
+    if (!batched::is_wide(convolved.tokens)) {
+        to.add(ScanArgs{convolved});
+        return;
+    }
+    ChunkArgs args{convolved};
+    const size_t chunks = size_t(args.sequences) * args.chunks();
+    args.group_tiles = to.scratch.take<ChunkArgs::Group>(chunks * args.groups);
+    args.head_tiles = to.scratch.take<ChunkArgs::Head>(chunks * args.heads);
+    to.add(FoldArgs{args});
+    to.add(ChunkScanArgs{args});
+}
+
 void lower(Lowering & to, const RecurrentPlan & plan) {
     MixerArgs args{plan};
     for (const StateRows & rows : {plan.history, plan.state}) {
@@ -85,7 +99,7 @@ void lower(Lowering & to, const RecurrentPlan & plan) {
     }
     args.read = to.scratch.take<float>(size_t(plan.tokens) * plan.columns());
     if (!to.try_add(ShortArgs{args, readers})) {
-        to.add(ScanArgs{to.add(ConvolveArgs{args, to.scratch.take<float>(size_t(plan.tokens) * plan.channels())})});
+        add_scan(to, to.add(ConvolveArgs{args, to.scratch.take<float>(size_t(plan.tokens) * plan.channels())}));
     }
     lower_rows(to, ending(args));
 }

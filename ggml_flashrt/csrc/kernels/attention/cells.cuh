@@ -62,7 +62,7 @@ public:
             const int cell = column.visible() && !is_fresh(column) ? max(column.cell, 0) : -1;
             const Eviction eviction = source_.streams ? Eviction::first : Eviction::normal;
             if constexpr (kKind == Cells::stored) {
-                copy_own_row(cell, eviction);
+                copy_eight_rows_at_once(cell, eviction);
             } else {
                 copy_row_by_row(cell, eviction);
             }
@@ -72,9 +72,9 @@ public:
 
     // Asks L2 for the cells of a later request.
     __device__ __forceinline__ void read_ahead(const Column & column) const {
-        static_assert(kKind == Cells::stored, "a lane must hold its own row's column");
+        static_assert(kKind == Cells::stored && kCells == 8, "a lane must hold its own row's column");
         if (column.visible()) {
-            const int unit = (units() - 1) * first_unit() / (32 / kCells - 1); // spread from the first to the last
+            const int unit = (units() - 1) * first_unit() / 3; // spread from the first to the last
             reader_.read_ahead(max(column.cell, 0), (unit - first_unit()) * kUnit);
         }
     }
@@ -109,17 +109,22 @@ private:
 
     // Where a lane starts in a row, in units.
     static __device__ int first_unit() {
-        return kKind == Cells::stored ? threadIdx.x % 32 / kCells
+        return kKind == Cells::stored ? threadIdx.x % 32 / 8
                                       : threadIdx.x % (kKind == Cells::f16 ? kRowLanes : 32);
     }
 
-    // Every kCells-th lane holds the same column, and those share its row.
-    __device__ __forceinline__ void copy_own_row(int cell, Eviction eviction) const {
-        char * const to = bytes_of(threadIdx.x % kCells) + first_unit() * kUnit;
+    // Every eighth lane takes the same row.
+    __device__ __forceinline__ void copy_eight_rows_at_once(int own_cell, Eviction eviction) const {
 #pragma unroll
-        for (int further = 0; further * kUnit < int(sizeof(rows_[0])); further += 32 / kCells) {
-            if (first_unit() + further < units()) {
-                reader_.copy_or_zero<kUnit>(to + further * kUnit, cell, eviction, further);
+        for (int first = 0; first < kCells; first += 8) {
+            const int row = first + threadIdx.x % 8;
+            const int cell = kCells == 8 ? own_cell : __shfl_sync(kAllLanes, own_cell, row);
+            char * const to = bytes_of(row) + first_unit() * kUnit;
+#pragma unroll
+            for (int further = 0; further * kUnit < int(sizeof(rows_[0])); further += 4) {
+                if (first_unit() + further < units()) {
+                    reader_.copy_or_zero<kUnit>(to + further * kUnit, cell, eviction, further);
+                }
             }
         }
     }

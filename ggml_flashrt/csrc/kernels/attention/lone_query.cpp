@@ -39,9 +39,22 @@ Grid configure(LoneQueryArgs & args, const Device & device) {
             args.clustered};
 }
 
+Grid configure(LongQuantsArgs & args, const Device & device) {
+    if (const Grid whole = configure(static_cast<LoneQueryArgs &>(args), device); whole.refusal) {
+        return whole;
+    }
+    if (args.splitting.form != Splitting::vector_quants || !args.streams || args.ratio <= 2 ||
+        device.shared_bytes < LongQuantsArgs::kRoom) {
+        return refuse("the cache is short or not quantized, or few heads share it");
+    }
+    args.clustered = false;
+    args.group_heads = ceil_div(args.ratio, ceil_div(args.ratio, LongQuantsArgs::kHeads));
+    return {{4 * args.splitting.count, ceil_div(args.ratio, args.group_heads), args.kv_heads}, LongQuantsArgs::kThreads};
+}
+
 Grid configure(LoneJoinArgs & args, const Device &) {
     return {{args.head_size / 32, args.heads},
-            LoneJoinArgs::kThreads,
+            LoneJoinArgs::threads(args.in_quarters),
             size_t(16) * LoneJoinArgs::kSlicePieces * args.splitting.count};
 }
 

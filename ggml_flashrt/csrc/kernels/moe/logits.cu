@@ -2,10 +2,9 @@
 //
 // Routing amplifies every lost bit, so operands go to the tensor cores as a high and a low BF16 half. The norm's
 // factor is the same along a row, so it is applied to the finished sum.
-#include <cuda_bf16.h>
-
 #include "core/launch.cuh"
 #include "kernels/moe/groups.h"
+#include "kernels/ptx/halves.cuh"
 #include "kernels/rows/norm.cuh"
 
 namespace flashrt::batched {
@@ -20,10 +19,9 @@ static __device__ __forceinline__ Halves split(float4 a, float4 b) {
     Halves halves;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        const nv_bfloat162 high = __float22bfloat162_rn(pairs[i]);
-        const float2 kept = __bfloat1622float2(high);
-        halves.high[i] = bit_cast<uint32_t>(high);
-        halves.low[i] = bit_cast<uint32_t>(__floats2bfloat162_rn(pairs[i].x - kept.x, pairs[i].y - kept.y));
+        const uint2 pair = split_pair(pairs[i].x, pairs[i].y);
+        halves.high[i] = pair.x;
+        halves.low[i] = pair.y;
     }
     return halves;
 }

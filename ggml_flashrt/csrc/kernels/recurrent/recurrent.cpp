@@ -30,4 +30,15 @@ Grid configure(ScanArgs & args, const Device &) {
     return {{args.columns() / ScanArgs::kColumns, args.sequences}, kColumnThreads * ScanArgs::kColumns};
 }
 
+Grid configure(FoldArgs & args, const Device &) {
+    return {{args.groups, args.chunks(), args.sequences}, FoldArgs::kThreads};
+}
+
+Grid configure(ChunkScanArgs & args, const Device & device) {
+    if (device.shared_bytes < ChunkScanArgs::kRoom) {
+        return refuse("a few chunks' keys do not fit in shared memory");
+    }
+    return {{args.columns() / ChunkScanArgs::kColumns, args.sequences}, 32 * ChunkScanArgs::kWarps};
+}
+
 } // namespace flashrt::recurrent

@@ -1,7 +1,11 @@
 // The kernels of a recurrent mixer. They round as stock's kernels for one token do, and update the state in place.
 //
 // A few steps of each sequence take one kernel, ShortArgs. More take ConvolveArgs and ScanArgs, which fill the GPU.
+// In prefill, FoldArgs and ChunkScanArgs stand for the scan. They round otherwise, and use the tensor cores.
 #pragma once
+
+#include <algorithm>
+#include <cstdint>
 
 #include "core/device.h"
 #include "plan/recurrent.h"
@@ -58,5 +62,48 @@ struct ScanArgs : ConvolveArgs {
 };
 Grid configure(ScanArgs & args, const Device & device);
 void launch(const Queue & queue, const Grid & grid, const ScanArgs & args);
+
+// A sequence's steps in chunks. Each state that the host keeps ends one, so the last few chunks have a single step.
+struct ChunkArgs : ConvolveArgs {
+    // A row for each step, as high and low BF16 halves. The padding spreads the banks.
+    template <int kWidth>
+    struct alignas(16) Matrix {
+        uint16_t halves[2][kChunk][kWidth + 8];
+    };
+
+    struct Group {
+        Matrix<kKeySize> keys, queries;
+    };
+
+    // What a head makes of a chunk's residuals. chunks.cu has the algebra.
+    struct Head {
+        Matrix<kChunk> to_state, to_read;
+        float decays[kChunk]; // from the chunk's start up to each step
+    };
+
+    Group * group_tiles = nullptr; // [sequences][chunks][groups]
+    Head * head_tiles = nullptr;   // [sequences][chunks][heads]
+
+    constexpr int single_steps() const { return std::min(snapshots, steps()) - 1; }
+    constexpr int chunks() const { return ceil_div(steps() - single_steps(), kChunk) + single_steps(); }
+    constexpr int chunk_start(int chunk) const {
+        return std::min(chunk * kChunk, steps() - std::min(chunks() - chunk, single_steps()));
+    }
+};
+
+// A block writes the tiles of one chunk for a group and its heads.
+struct FoldArgs : ChunkArgs {
+    static constexpr int kThreads = 128;
+};
+Grid configure(FoldArgs & args, const Device & device);
+void launch(const Queue & queue, const Grid & grid, const FoldArgs & args);
+
+// A warp takes 16 columns through all chunks.
+struct ChunkScanArgs : ChunkArgs {
+    static constexpr int kWarps = 2, kColumns = 16 * kWarps;
+    static constexpr size_t kRoom = 64 << 10;
+};
+Grid configure(ChunkScanArgs & args, const Device & device);
+void launch(const Queue & queue, const Grid & grid, const ChunkScanArgs & args);
 
 } // namespace flashrt::recurrent

@@ -6,6 +6,8 @@
 
 namespace flashrt::recurrent {
 
+constexpr float kInverseRootOfSize = 1.0f / 11.3137083f;
+
 // A lane holds every eighth value of a key, as in stock. They are stored so that it loads four at once.
 constexpr int key_place(int index) {
     return index / 32 * 32 + index % 8 * 4 + index / 8 % 4;
@@ -18,6 +20,12 @@ __device__ __forceinline__ bool has_moved(const MixerArgs & args, int sequence, 
         own |= source == args.state.out + size_t(sequence) * args.state.width + n * args.state.snapshot_stride;
     }
     return !own;
+}
+
+// The state that a sequence starts from.
+__device__ __forceinline__ const float * first_state(const MixerArgs & args, int sequence) {
+    const float * source = args.state.cache + size_t(__ldcg(args.sources + sequence)) * args.state.width;
+    return args.moved && has_moved(args, sequence, source) ? args.moved + size_t(sequence) * args.state.width : source;
 }
 
 // One channel of the convolution. What may be read ahead of the PDL wait passes L1.
@@ -115,10 +123,8 @@ public:
     __device__ __forceinline__ Columns(const MixerArgs & args, int sequence, int column)
         : skip_(kKind == RecurrentPlan::mamba ? args.skip[column / args.head_size] : 0.0f) {
         const int first = column * kKeySize + threadIdx.x % 8;
-        const size_t own = size_t(sequence) * args.state.width;
-        const float * source = args.state.cache + size_t(__ldcg(args.sources + sequence)) * args.state.width;
-        source = args.moved && has_moved(args, sequence, source) ? args.moved + own : source;
-        out_ = args.state.out + own + first;
+        const float * source = first_state(args, sequence);
+        out_ = args.state.out + size_t(sequence) * args.state.width + first;
 #pragma unroll
         for (int i = 0; i < 2 * kHeld; ++i) {
             state_[i / kHeld][i % kHeld] = __ldcs(source + first + 8 * i);
@@ -167,7 +173,6 @@ public:
 
 private:
     static constexpr int kHeld = kKeySize / 8;
-    static constexpr float kInverseRootOfSize = 1.0f / 11.3137083f;
 
     static __device__ __forceinline__ void unpack(const float * stored, float (&held)[kHeld]) {
 #pragma unroll
