@@ -16,6 +16,7 @@ from ggml_flashrt.host.patches import host_patches
 from ggml_flashrt.host.rig import Rig
 from ggml_flashrt.host.server import gpu_flags
 from ggml_flashrt.models.presets import PRESETS
+from ggml_flashrt.models.published import ALL_PRESETS
 from ggml_flashrt.models.synth import synthesize
 
 # Top-k's shortcut needs over 256 tokens for each candidate, and the staged copy of a state needs 1 MiB of it.
@@ -23,7 +24,12 @@ SMALL = {"width": 64, "heads": 2, "kv_heads": 2, "head_width": 128, "ffn_width":
 EXPERTS = {"experts": 8, "experts_used": 2, "expert_width": 64, "shared_width": 128}
 WINDOWED = replace(PRESETS["flint-tiny"], sliding_window=PADDING + 1, **SMALL, **EXPERTS)  # type: ignore[arg-type]
 PLAIN = replace(PRESETS["llama-tiny"], layers=2, **SMALL)  # type: ignore[arg-type]
+STATES = {"state_heads": 2, "state_groups": 1, "draft_block": True}
+HYBRID = replace(ALL_PRESETS["qwen35-27b-tiny"], **SMALL, **STATES)  # type: ignore[arg-type]
+# A draft of n-grams is longer than MTP's, and so than the states that the host keeps for a rollback.
+DRAFTS = "--spec-type draft-mtp,ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 6"
 SERVERS = {
+    "recurrent layers, with drafts": (HYBRID, f"-ctk q8_0 -ctv q8_0 {DRAFTS}"),
     "sliding window, unified KV": (WINDOWED, "-kvu"),
     "sliding window, KV for each slot": (WINDOWED, "-no-kvu"),
     "full attention, KV for each slot": (PLAIN, "-no-kvu"),

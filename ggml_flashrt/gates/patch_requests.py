@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from random import Random
 from typing import Any
 
 from ggml_flashrt.gates.protocols import LlamaServer, ServerFailure, fixed_prompt
@@ -31,6 +32,7 @@ def _complete(server: LlamaServer, prompt: object, **fields: object) -> list[dic
             "tokens": answer["tokens"],
             "probabilities": answer.get("completion_probabilities"),
             "cached": answer["timings"]["cache_n"],
+            "drafts": [answer["timings"].get(count, 0) for count in ("draft_n", "draft_n_accepted")],
         }
         for answer in (answers if isinstance(answers, list) else [answers])
     ]
@@ -61,6 +63,14 @@ def _resumed(server: LlamaServer) -> object:
     return first, second
 
 
+def _drafted(server: LlamaServer) -> object:
+    """The text is drawn among a few tokens, so that its n-grams recur. Only some servers draft."""
+    few = range(1000, 1003)
+    prompt = Random(0).choices(few, k=PADDING - STEPS)
+    biases = [[token, 1000.0] for token in few]
+    return _complete(server, prompt, n_predict=3 * STEPS, logit_bias=biases, temperature=20, n_probs=5)
+
+
 def _clients(server: LlamaServer) -> object:
     """Timing decides the batches, so a bias decides each client's tokens."""
 
@@ -75,10 +85,11 @@ def _clients(server: LlamaServer) -> object:
 
 
 REQUESTS = (
-    Request("default", _default, ("0002", "0007"), ("0001", "0009", "0011", "0012")),
+    Request("default", _default, ("0002", "0007", "0018", "0020"), ("0001", "0009", "0011", "0012", "0019")),
     Request("growing cache", _growing, ("0003", "0004", "0006", "0014"), ("0010",)),
     Request("slots together", _together, ("0005", "0007")),
-    Request("resumed", _resumed, ("0013",)),
+    Request("resumed", _resumed, ("0013", "0023")),
+    Request("drafted", _drafted, ("0017", "0021", "0022")),
     Request("many clients", _clients, ("0008",)),
 )
 

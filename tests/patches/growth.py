@@ -25,12 +25,15 @@ DRAFTED = 3
 class Growing(Session):
     built = 0
 
+    def reused(self):
+        return self.llama.llama_perf_context(self.handle).n_reused
+
     def repeat(self, sequences, steps, then=lambda: None):
         """Batches of one shape. The first two may build a graph: the second finds recurrent states in other cells."""
         for step in range(steps):
-            reused = self.llama.llama_perf_context(self.handle).n_reused
+            reused = self.reused()
             assert self.decode(sequences) == 0
-            self.built += step >= 2 and self.llama.llama_perf_context(self.handle).n_reused == reused
+            self.built += step >= 2 and self.reused() == reused
             then()
 
     def show_image(self, sequence, height, width):
@@ -103,6 +106,28 @@ def drafts(session):
     session.repeat(batch, 4, then=reject)
 
 
+def widths(session):
+    """Steps of changing widths, as drafts of any length make them, and then more shapes than the host keeps."""
+
+    def step(width, sequence=0):
+        assert session.decode([sequence] * width) == 0
+        session.remove(sequence, session.length(sequence) - (width <= 1 + DRAFTED) * session.random.randrange(width))
+
+    session.decode([0] * 120)
+    for _ in range(6):
+        for width in (1, 4, 2, 4, 3):
+            step(width)
+    reused = session.reused()
+    for width in (1, 4, 2, 4, 3) * 2:
+        step(width)
+    session.built = 10 - (session.reused() - reused)
+    while session.length(0) < 280:
+        step(session.random.randint(1, 1 + DRAFTED))
+    for _ in range(30):
+        step(session.random.randint(1, 6), session.random.randrange(2))
+    session.save(0)
+
+
 def mixed(session):
     """Prompts of several sequences in one batch, and then single tokens among the holes that one leaves."""
     session.decode([0] * 210 + [1] * 20 + [2] * 20)
@@ -126,6 +151,8 @@ def cases(llama, model):
     yield "together", together, False
     yield "layouts", together, True
     yield "drafts", drafts, False
+    yield "widths", widths, False
+    yield "layouts-of-widths", widths, True
     yield "mixed", mixed, False
     if llama.llama_model_rope_type(model.handle) == llama.LLAMA_ROPE_TYPE_IMROPE:
         yield "images", images, False
@@ -141,7 +168,7 @@ def main(build, model_path, cache, remote):
         model = stack.enter_context(load_model(llama, model_path, **loading))
         for name, workload, traces_layouts in cases(llama, model):
             for unified in (False, True):
-                settings = common | {"kv_unified": unified, "n_rs_seq": DRAFTED if workload is drafts else 0}
+                settings = common | {"kv_unified": unified, "n_rs_seq": DRAFTED * (workload in (drafts, widths))}
                 # The patched build views all of a unified F16 cache.
                 layouts = Layouts(llama, build, shapes=not unified or cache != F16_CACHE)
                 if traces_layouts:
