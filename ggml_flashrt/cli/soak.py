@@ -30,6 +30,7 @@ SECONDS = click.IntRange(1, 7 * 24 * 3600)
 @click.option("--timeout", type=SECONDS, default=300, help="Seconds after which a request has failed.")
 @click.option("--slack", type=click.IntRange(min=0), default=0, metavar="MIB", help="Growth of memory to allow.")
 @click.option("--no-memory", is_flag=True, help="Do not check device memory.")
+@click.option("--require-drafts", is_flag=True, help="Fail unless the server's flags made it draft tokens.")
 @server_flags_argument
 @check_options
 def soak(
@@ -43,6 +44,7 @@ def soak(
     timeout: int,
     slack: int,
     no_memory: bool,
+    require_drafts: bool,
     flags: tuple[str, ...],
 ) -> None:
     """Soak FlashRT's llama-server in mixed lengths, cancelled streams and follow-ups, through the OpenAI client.
@@ -68,7 +70,7 @@ def soak(
 
     finished = not warm_up.failures and not tally.failures
     memory = gauge.summarize(warm_up.readings, tally.readings) if gauge and finished else None
-    problems = list(find_problems(warm_up, tally, memory, slack))
+    problems = list(find_problems(warm_up, tally, memory, slack, require_drafts))
     if server.status != 0:
         problems.append(f"the server ended badly: {describe_exit(server.status, server.log)}")
     fired = fire_counts(server.log)

@@ -12,6 +12,7 @@ from ggml_flashrt.host.mirror import fingerprint, list_files
 from ggml_flashrt.host.process import ProcessFailed, call_in_environment
 from ggml_flashrt.host.rig import DISABLE_ALL
 from ggml_flashrt.models.inspect import Model
+from ggml_flashrt.serving.invariance import INVARIANT, broken_by
 from ggml_flashrt.serving.memory import file_state, remembered
 from ggml_flashrt.serving.placement import kept_on_cpu
 from ggml_flashrt.serving.settings import Settings, as_flags, is_download
@@ -19,7 +20,7 @@ from ggml_flashrt.serving.survey import Survey, graph_settings, lora_paths, surv
 
 VERSION = f"ggml-flashrt {__version__}"
 WINDOW_OFF = "GGML_FLASHRT_NO_"
-MATCHER_SWITCHES = ("FRT_", WINDOW_OFF)
+MATCHER_SWITCHES = ("FRT_", WINDOW_OFF, INVARIANT)
 NO_FUSION = "GGML_CUDA_DISABLE_FUSION"
 STREAMS = "GGML_CUDA_GRAPH_OPT"
 
@@ -53,6 +54,8 @@ def describe_start(
         yield f"Warning: {shlex.join(as_flags(settings, name))} keeps work on the CPU, where no window runs."
     if environment.get(STREAMS) == "1":
         yield f"Warning: {STREAMS}=1 loses windows: qkv, qkrope."
+    if INVARIANT in on:
+        yield from broken_by(settings, model, on_cpu)
 
 
 def _recall_survey(builds: Builds, model: Model, groups: list[Settings], environment: Mapping[str, str]) -> Survey:

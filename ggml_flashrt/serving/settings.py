@@ -60,6 +60,9 @@ OPTIONS = (
     Option("-ncmoe --n-cpu-moe", "N_CPU_MOE"),
     Option("-ncffn --n-cpu-ffn", "N_CPU_FFN"),
     Option("-kvo --kv-offload", "KV_OFFLOAD", switch=True, negations="-nkvo --no-kv-offload"),
+    Option("-np --parallel", "N_PARALLEL"),
+    Option("-kvu --kv-unified", "KV_UNIFIED", switch=True, negations="-no-kvu --no-kv-unified"),
+    Option("--swa-full", "SWA_FULL", switch=True),
 )
 BY_FLAG = {flag: option for option in OPTIONS for flag in f"{option.flags} {option.negations}".split()}
 BY_VARIABLE = {f"LLAMA_ARG_{option.variable}": option for option in OPTIONS if option.variable}

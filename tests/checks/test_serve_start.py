@@ -94,6 +94,23 @@ def test_flags_that_lose_nothing_get_none(serve, tiny_model):
     assert len(lines) == 1 and share(lines) == 100
 
 
+@pytest.mark.parametrize(
+    ("preset", "flags", "causes"),
+    [
+        ("llama", "-np 4", []),
+        ("llama", "-np 1 -kvu", []),
+        ("llama", "-no-kvu", ["slots share a cache"]),
+        ("llama", "-np 2 -kvu -ngl 1", ["--n-gpu-layers 1 keeps work", "slots share a cache"]),
+        ("flint", "-np 1", ["sliding window"]),
+        ("flint", "-np 1 --swa-full", []),
+    ],
+)
+def test_settings_that_break_the_invariant_level_are_named(serve, tiny_model, preset, flags, causes):
+    lines = serve("-m", tiny_model(preset), *flags.split(), GGML_FLASHRT_INVARIANT=1)[0]
+    warnings = [line for line in lines if line.startswith("Warning: GGML_FLASHRT_INVARIANT")]
+    assert len(warnings) == len(causes) and all(map(str.__contains__, warnings, causes)), lines
+
+
 def test_the_ubatch_of_config_ini_stands(serve, tiny_model, tmp_path):
     assert serve("-m", tiny_model("flint"))[1][:2] == ["-ub", "2048"]
     (tmp_path / "llama.cpp").mkdir()

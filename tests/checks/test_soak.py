@@ -11,6 +11,8 @@ from ggml_flashrt.checks.soak.memory import Gauge
 from ggml_flashrt.checks.soak.traffic import Traffic, rounds
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.host.tools import prepend_path
+from ggml_flashrt.models.synth import synthesize
+from kit.drafting import SMALL_HYBRID, drafters
 
 pytest.importorskip("openai", reason="a bundle does not carry the OpenAI client")
 
@@ -53,6 +55,23 @@ def test_the_real_server_passes_with_every_kind_of_request(run, tiny_model, tmp_
     assert (report["format"], report["memory"], report["soak"]["failures"]) == ("ggml-flashrt/soak", None, [])
     assert set(report["soak"]["requests"]) == {"fresh", "follow-up", "cancelled"}
     assert 0 < report["soak"]["cached_tokens"] < report["soak"]["prompt_tokens"]
+
+
+@pytest.mark.parametrize("drafter", ["mtp", "model"])
+def test_the_real_server_passes_with_drafts_on_a_hybrid_with_a_quantized_cache(run, tmp_path, drafter):
+    model = tmp_path / "model.gguf"
+    synthesize(SMALL_HYBRID, model)
+    flags = (*drafters(model)[drafter], "-ctk", "q8_0", "-ctv", "q8_0", "-t", 1)
+    words = ("-m", model, *SHORT, "--require-drafts", "--json", tmp_path / "out.json", "--", *flags)
+    done = run("soak.py", *words, CUDA_VISIBLE_DEVICES="")
+    assert done.returncode == 0 and " accepted." in done.stdout, done.stdout + done.stderr
+    tally = json.loads((tmp_path / "out.json").read_text())["soak"]
+    assert tally["drafted_tokens"] > tally["accepted_tokens"] >= (drafter == "model")
+
+
+def test_a_server_that_should_draft_and_does_not_fails(soak):
+    done = soak("--require-drafts")
+    assert done.returncode == 1 and "the server drafted no token" in done.stdout
 
 
 def test_a_sound_mock_passes_and_the_counts_are_those_that_it_saw(soak, tmp_path):

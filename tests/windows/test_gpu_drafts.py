@@ -6,6 +6,7 @@ import pytest
 
 from ggml_flashrt.checks.reference_runs import REFERENCE_ON
 from kit.cases import CACHE_TYPES, F16, HEADS, PLAIN, PUBLISHED, WIDE_HEADS, tiny, with_cache
+from kit.drafting import drafters, serve
 from kit.judges import agrees_with_reference, all_fired, same_bits
 from kit.trials import Trial, across, prompt
 
@@ -59,6 +60,33 @@ def test_a_product_that_stock_runs_is_said_to_break_the_promise(runner):
     case = replace(PLAIN["llama"], preset=tiny("llama", head_type="F16"))
     (ours,) = runner.flashrt([Trial("F16 head", case, [prompt(1)])], INVARIANT)
     assert f"{BROKEN_PROMISE}, since stock runs a MUL_MAT" in ours.log
+
+
+SERVED = {
+    "dense": (STEADY["dense"].preset, []),
+    "experts": (STEADY["experts"].preset, []),
+    "hybrid-q8_0": (replace(STEADY["hybrid"].preset, draft_block=True), ["-ctk", "q8_0", "-ctv", "q8_0"]),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("preset", "cache"), SERVED.values(), ids=SERVED)
+def test_drafts_do_not_change_what_the_server_answers_at_the_invariant_level(host, model_file, preset, cache):
+    model = model_file(preset)
+    plain = serve(host, host.flashrt, model, cache, INVARIANT)
+    assert BROKEN_PROMISE not in plain.log and not plain.drafted
+    for name, flags in drafters(model).items():
+        if name != "mtp" or preset.draft_block:
+            drafted = serve(host, host.flashrt, model, [*cache, *flags], INVARIANT)
+            assert drafted.drafted > drafted.accepted >= (name != "mtp"), name
+            assert [tokens for tokens, _ in drafted.answers] == [tokens for tokens, _ in plain.answers], name
+            assert drafted.answers == plain.answers, f"{name}: the probabilities differ"
+
+
+@pytest.mark.gpu
+def test_the_server_says_before_it_listens_that_the_promise_is_broken(host, model_file):
+    log = serve(host, host.flashrt, model_file(tiny("llama", head_type="F16")), [], INVARIANT, n_predict=1).log
+    assert BROKEN_PROMISE in log.partition("listening on")[0]
 
 
 @pytest.mark.parametrize("case", STEADY.values(), ids=STEADY)

@@ -18,6 +18,8 @@ class Usage:
     prompt: int = 0
     cached: int = 0
     generated: int = 0
+    drafted: int = 0
+    accepted: int = 0
 
 
 def connect(url: str) -> openai.AsyncOpenAI:
@@ -44,7 +46,9 @@ async def send(client: openai.AsyncOpenAI, request: Request, seconds: float) -> 
     if usage.completion_tokens != request.generated:
         raise RequestFailed(f"{name} got {usage.completion_tokens} tokens, not {request.generated}")
     cached = getattr(usage.prompt_tokens_details, "cached_tokens", None) or 0
-    return Usage(usage.prompt_tokens, cached, usage.completion_tokens)
+    timings = getattr(parts[-1], "timings", None) or {}
+    drafts = (timings.get(name, 0) for name in ("draft_n", "draft_n_accepted"))
+    return Usage(usage.prompt_tokens, cached, usage.completion_tokens, *drafts)
 
 
 async def _exchange(client: openai.AsyncOpenAI, request: Request) -> list[Any]:

@@ -56,6 +56,8 @@ async def _run_client(url: str, plan: Iterator[list[Request]], end: float, timeo
                 for request in requests:
                     usage = await send(client, request, timeout)
                     tally.add(request.kind, usage.prompt, usage.cached, usage.generated)
+                    tally.drafted_tokens += usage.drafted
+                    tally.accepted_tokens += usage.accepted
                 if time.monotonic() >= end:
                     return
         except RequestFailed as failure:
