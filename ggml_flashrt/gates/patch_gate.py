@@ -27,15 +27,19 @@ PLAIN = replace(PRESETS["llama-tiny"], layers=2, **SMALL)  # type: ignore[arg-ty
 STATES = {"state_heads": 2, "state_groups": 1, "draft_block": True}
 HYBRID = replace(ALL_PRESETS["qwen35-27b-tiny"], **SMALL, **STATES)  # type: ignore[arg-type]
 # A draft of n-grams is longer than MTP's, and so than the states that the host keeps for a rollback.
-DRAFTS = "--spec-type draft-mtp,ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 6"
+DRAFTS = (
+    "-ctk q8_0 -ctv q8_0 --spec-type draft-mtp,ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 6"
+)
 SERVERS = {
-    "recurrent layers, with drafts": (HYBRID, f"-ctk q8_0 -ctv q8_0 {DRAFTS}"),
+    "recurrent layers, with drafts": (HYBRID, f"-np 1 {DRAFTS}"),
     "sliding window, unified KV": (WINDOWED, "-kvu"),
     "sliding window, KV for each slot": (WINDOWED, "-no-kvu"),
     "full attention, KV for each slot": (PLAIN, "-no-kvu"),
 }
 # Only large batches take these experts to the GPU, so the graph's memory is planned anew after each prompt.
 GPU_SERVERS = {"a layer's experts on the CPU": (WINDOWED, f"--n-cpu-moe {WINDOWED.dense_layers + 1} --no-repack")}
+# Stock may abort on these, so they get only the additions.
+OWN_SERVERS = {"recurrent layers, with drafts in several slots": (HYBRID, f"-kvu {DRAFTS}")}
 FLAGS = (*gpu_flags(SLOTS * 4 * PADDING), "-np", str(SLOTS), "-b", "512", "-ub", "96", "-t", "1")
 
 
@@ -51,26 +55,28 @@ def unreached(has_gpu: bool) -> list[str]:
 
 def check_patches(rig: Rig, seconds: float) -> Iterator[str]:
     with tempfile.TemporaryDirectory() as folder:
-        for name, (preset, flags) in (SERVERS | GPU_SERVERS if rig.builds.devices else SERVERS).items():
+        for name, (preset, flags) in (SERVERS | (GPU_SERVERS if rig.builds.devices else {}) | OWN_SERVERS).items():
             model = Path(folder, f"{preset.family}.gguf")
             if not model.exists():
                 synthesize(preset, model)
             try:
-                problems = _compare(rig, ["-m", str(model), *FLAGS, *flags.split()], seconds)
+                problems = _compare(rig, ["-m", str(model), *FLAGS, *flags.split()], seconds, name not in OWN_SERVERS)
             except ServerFailure as failure:
                 problems = [str(failure)]
             yield from (f"{name}: {problem}" for problem in problems)
 
 
-def _compare(rig: Rig, flags: list[str], seconds: float) -> list[str]:
+def _compare(rig: Rig, flags: list[str], seconds: float, with_stock: bool) -> list[str]:
     exact = dict.fromkeys([*opt_in_switches(rig.windows), "FRT_FP8"], "0") | {"GGML_FLASHRT_NO_BATCHED": "1"}
-    with gate_server(rig, rig.builds.stock, flags, exact) as server:
-        stock = _answers(LlamaServer(server.url, seconds))
+    stock: list[object] = []
+    if with_stock:
+        with gate_server(rig, rig.builds.stock, flags, exact) as server:
+            stock = _answers(LlamaServer(server.url, seconds))
     with gate_server(rig, rig.builds.flashrt, flags, exact) as server:
         client = LlamaServer(server.url, seconds)
         problems = [
             f"the request {request.name!r} is answered otherwise than by stock; see patch {', '.join(request.patches)}"
-            for request, theirs, ours in zip(REQUESTS, stock, _answers(client), strict=True)
+            for request, theirs, ours in zip(REQUESTS, stock, _answers(client) if stock else [], strict=False)
             if ours != theirs
         ]
         for number in filter(ADDITIONS.__contains__, patch_numbers()):

@@ -1,6 +1,6 @@
 """Requests that take a server through each host patch. Each function returns what must not depend on the build."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from random import Random
@@ -63,12 +63,13 @@ def _resumed(server: LlamaServer) -> object:
     return first, second
 
 
-def _drafted(server: LlamaServer) -> object:
+def _drafted(server: LlamaServer, lengths: Sequence[int] = (PADDING - STEPS,)) -> list[dict[str, Any]]:
     """The text is drawn among a few tokens, so that its n-grams recur. Only some servers draft."""
-    few = range(1000, 1003)
-    prompt = Random(0).choices(few, k=PADDING - STEPS)
+    few, random = range(1000, 1003), Random(0)
+    prompts = [random.choices(few, k=length) for length in lengths]
+    evenly = {"samplers": ["top_k", "temperature"], "top_k": len(few), "temperature": 100}
     biases = [[token, 1000.0] for token in few]
-    return _complete(server, prompt, n_predict=3 * STEPS, logit_bias=biases, temperature=20, n_probs=5)
+    return _complete(server, prompts, n_predict=3 * STEPS, logit_bias=biases, n_probs=5, **evenly)
 
 
 def _clients(server: LlamaServer) -> object:
@@ -106,5 +107,14 @@ def _reports_overlay(server: LlamaServer) -> Iterator[str]:
         yield "/props does not tell the overlay's switches"
 
 
+def _rollbacks(server: LlamaServer) -> Iterator[str]:
+    """Prompts go on in a later ubatch than the drafts between them, at which stock's server of a hybrid aborts."""
+    if any(
+        len(answer["tokens"]) != 3 * STEPS
+        for answer in _drafted(server, (8, 400) * SLOTS)
+    ):
+        yield "slots that draft together end early"
+
+
 # What stock cannot do. Each is sent to FlashRT alone, and yields problems.
-ADDITIONS = {"0015": _backend_samplers, "0016": _reports_overlay}
+ADDITIONS = {"0015": _backend_samplers, "0016": _reports_overlay, "0024": _rollbacks}

@@ -5,7 +5,7 @@ import pytest
 from ggml_flashrt import layout
 from ggml_flashrt.gates import patch_gate
 from ggml_flashrt.gates.patch_gate import SERVERS, check_patches, unreached
-from ggml_flashrt.host.rig import Rig
+from ggml_flashrt.host.rig import DISABLE_ALL, Rig
 
 
 def test_every_patch_has_a_request(tmp_path, monkeypatch):
@@ -21,6 +21,13 @@ def test_the_servers_for_a_gpu_run_anywhere(host, monkeypatch):
     assert list(check_patches(Rig(host), 600)) == []
 
 
+def test_without_its_patch_a_rollback_of_several_slots_is_red(host, monkeypatch):
+    monkeypatch.setattr(patch_gate, "SERVERS", {})
+    monkeypatch.setattr(patch_gate, "GPU_SERVERS", {})
+    (problem,) = check_patches(Rig(host, {DISABLE_ALL: "1"}), 600)
+    assert "failed to remove sequence" in problem
+
+
 @pytest.mark.parametrize(
     ("fault", "signs"),
     [
@@ -32,5 +39,6 @@ def test_the_servers_for_a_gpu_run_anywhere(host, monkeypatch):
 )
 def test_a_fault_in_a_patch_is_red(host, planted, monkeypatch, fault, signs):
     monkeypatch.setattr(patch_gate, "SERVERS", dict([list(SERVERS.items())[-1]]))
+    monkeypatch.setattr(patch_gate, "OWN_SERVERS", {})
     problem, *_ = check_patches(Rig(host, planted(fault)), 600)
     assert all(sign in problem for sign in signs), problem
