@@ -9,11 +9,11 @@ from ggml_flashrt.checks.identity.promise import match_apart
 from ggml_flashrt.host.graph import H100, Match, Matching
 from ggml_flashrt.host.kv_cache import F16_CACHE
 from ggml_flashrt.host.matching import target_gpu
-from ggml_flashrt.host.rig import Rig
+from ggml_flashrt.host.rig import AS_IF_TIMED, Rig
 from ggml_flashrt.models.inspect import Model
 
 COMMON_ARGUMENTS = "-ngl 99 -fa on -ctk f16 -ctv f16"
-REFERENCE_ON = {"FRT_B_HREF": "1", "GGML_CUDA_DISABLE_GRAPHS": "1"}
+REFERENCE_ON = {"FRT_B_HREF": "1", "GGML_CUDA_DISABLE_GRAPHS": "1", **AS_IF_TIMED}
 ATTENTION_WINDOW = "b_attn"
 PREFILL_ATTENTION = "p_attn"
 ATTENTION_PROMPT = 520  # three splits of the cache, and more than a sliding window of 512

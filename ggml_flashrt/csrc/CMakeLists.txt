@@ -6,7 +6,7 @@ include(architectures.cmake)
 include(matchers.cmake)
 
 file(GLOB sources CONFIGURE_DEPENDS core/*.cpp kernels/*/*.cu runtime/*.cpp)
-list(FILTER sources EXCLUDE REGEX "/(table|fp8_file).cpp$") # the matchers have these
+list(FILTER sources EXCLUDE REGEX "/(table|fp8_file|off_list).cpp$") # the matchers have these
 file(GLOB formats CONFIGURE_DEPENDS kernels/formats/*.h)
 list(FILTER formats EXCLUDE REGEX "/(interface|list).h$")
 foreach(header IN LISTS formats)

@@ -1,7 +1,8 @@
 # The part of the overlay that needs no CUDA. The overlay and the probe both link it.
 include_guard(GLOBAL)
 
-set(FLASHRT_MATCHERS kernels/*/*.cpp lower/*.cpp match/*.cpp reference/*.cpp runtime/table.cpp runtime/fp8_file.cpp)
+set(FLASHRT_MATCHERS kernels/*/*.cpp lower/*.cpp match/*.cpp reference/*.cpp runtime/table.cpp runtime/fp8_file.cpp
+                     runtime/off_list.cpp)
 list(TRANSFORM FLASHRT_MATCHERS PREPEND "${CMAKE_CURRENT_LIST_DIR}/")
 file(GLOB FLASHRT_MATCHERS CONFIGURE_DEPENDS ${FLASHRT_MATCHERS})
 add_library(flashrt-matchers STATIC EXCLUDE_FROM_ALL ${FLASHRT_MATCHERS})

@@ -104,11 +104,11 @@ class Graph:
         if status := self._library.frt_graph_compute(self.handle, backend, nodes.start, nodes.stop):
             raise RuntimeError(f"ggml failed with status {status}")
 
-    def match(self, gpu: Gpu = H100) -> Matching:
-        """Run the matchers, under this process's switches."""
+    def match(self, gpu: Gpu = H100, number: int = 0) -> Matching:
+        """Run the matchers, under this process's switches, for the GPU that has this number in CUDA."""
         shared_bytes = ctypes.c_size_t(gpu.shared_bytes)
         report = json.loads(
-            self._library.frt_graph_match(self.handle, gpu.compute_capability, gpu.sm_count, shared_bytes)
+            self._library.frt_graph_match(self.handle, gpu.compute_capability, gpu.sm_count, shared_bytes, number)
         )
         return Matching(
             [Node(**node) for node in report["nodes"]],

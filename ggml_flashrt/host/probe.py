@@ -16,6 +16,7 @@ class Window:
     level: str
     version: int
     summary: str
+    stage: bool = False  # an optional part of the window before it
 
     @property
     def switch(self) -> str:
@@ -37,4 +38,4 @@ class Probe:
 
     def windows(self) -> list[Window]:
         rows = json.loads(self.library.frt_window_table())
-        return [Window(row["name"], row["level"], row["version"], row["summary"]) for row in rows]
+        return [Window(row["name"], row["level"], row["version"], row["summary"], row["stage"]) for row in rows]

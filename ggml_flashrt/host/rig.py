@@ -18,6 +18,11 @@ from ggml_flashrt.host.probe import Probe, Window
 from ggml_flashrt.host.tools import Command, cause
 
 DISABLE_ALL = "GGML_CUDA_FLASHRT_DISABLE"
+INVARIANT = "GGML_FLASHRT_INVARIANT"
+STAND_IN = "GGML_FLASHRT_AS"
+OFF_LIST = "GGML_FLASHRT_OFF"
+OVER_FP4 = "GGML_FLASHRT_OVER_FP4"
+AS_IF_TIMED = {OVER_FP4: "1"}  # for a check that must reach the windows which wait for a timing
 # The overlay's switches, and the variables that stand in for the flags of the host's programs.
 VOIDING_PREFIXES = ("FRT_", "GGML_FLASHRT_", "GGML_CUDA_FLASHRT_", "LLAMA_ARG_", "TEST_ARG_")
 HOST_PREFIXES = ("GGML_", "LLAMA_", "CUDA_VISIBLE_DEVICES")
@@ -48,6 +53,11 @@ class Rig:
     @cached_property
     def windows(self) -> list[Window]:
         return Probe(self.builds.probe).windows()
+
+    @property
+    def stands_in(self) -> bool:
+        """Whether the overlay takes the kernels and limits of another GPU."""
+        return self.settings.get(STAND_IN, "") not in ("", "0")
 
     def switched_off(self) -> list[str]:
         """The windows that the user's settings turn off."""

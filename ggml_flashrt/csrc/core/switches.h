@@ -27,6 +27,8 @@ struct Switches {
     bool no_batched = switch_on("GGML_FLASHRT_NO_BATCHED");
     bool invariant = switch_on("GGML_FLASHRT_INVARIANT") && !no_batched;
     int stand_in = switch_number("GGML_FLASHRT_AS", 0);
+    std::string off = switch_text("GGML_FLASHRT_OFF");
+    bool over_fp4 = switch_on("GGML_FLASHRT_OVER_FP4");
     bool no_cache = switch_on("GGML_CUDA_FLASHRT_NO_CACHE");
     std::string fp8_file = switch_text("FRT_FP8");
     int least_fp8_tokens = switch_number("FRT_FP8_MIN_TOKENS", 129);

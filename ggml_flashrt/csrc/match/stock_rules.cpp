@@ -24,6 +24,12 @@ const char * stock_leaves_vector_order(Tensor product, const Device & device) {
     return may_widen ? "on this GPU stock may take eight warps for a row" : nullptr;
 }
 
+bool stock_has_native_fp4(Tensor node, const Device & device) {
+    return device.compute_capability / 10 == 12 && is_product(node) && tokens_of(node) > kMostRoutedVectorTokens &&
+           (node->src[0]->type == GGML_TYPE_NVFP4 || node->src[0]->type == GGML_TYPE_MXFP4) &&
+           ggml_prec_get_src(node, 1) != GGML_PREC_Q8;
+}
+
 bool stock_fuses_scale(Tensor weight) {
     return weight->type == GGML_TYPE_NVFP4 || weight->type == GGML_TYPE_F8_E4M3;
 }

@@ -11,6 +11,9 @@ namespace flashrt {
 // Why stock sums one token of this product in another order than its usual vector kernels do, or null.
 const char * stock_leaves_vector_order(Tensor product, const Device & device);
 
+// Whether it multiplies this node on FP4 tensor cores, as it does on Blackwell above the sizes of its vector kernels.
+bool stock_has_native_fp4(Tensor node, const Device & device);
+
 // Whether its kernels can apply these weights' scale.
 bool stock_fuses_scale(Tensor weight);
 

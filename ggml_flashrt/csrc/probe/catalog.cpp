@@ -13,6 +13,7 @@ PROBE_API const char * frt_window_table() {
                             {"version", window.version},
                             {"least_tokens", window.least_tokens},
                             {"most_tokens", window.most_tokens},
+                            {"stage", !window.match},
                             {"summary", window.summary}});
         }
         return rows.dump();

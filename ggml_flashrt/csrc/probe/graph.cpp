@@ -129,7 +129,8 @@ static std::map<std::string, Fp8Product> pretended_fp8_products(const Switches &
 }
 
 // Matches as the hook would on a made-up GPU. Returns JSON, valid until the next call.
-PROBE_API const char * frt_graph_match(frt_graph * graph, int compute_capability, int sm_count, size_t shared_bytes) {
+PROBE_API const char * frt_graph_match(frt_graph * graph, int compute_capability, int sm_count, size_t shared_bytes,
+                                       int gpu) {
     const size_t size = 2 * graph->nodes.size() + GGML_DEFAULT_GRAPH_SIZE;
     const ggml_context_ptr memory(ggml_init({ggml_graph_overhead_custom(size, false), nullptr, true}));
     ggml_cgraph * cgraph = ggml_new_graph_custom(memory.get(), size, false);
@@ -141,7 +142,7 @@ PROBE_API const char * frt_graph_match(frt_graph * graph, int compute_capability
     std::map<Tensor, int> earlier;
     const Switches switches;
     const Device device = describe_device(compute_capability, sm_count, shared_bytes, true);
-    const Matcher matcher{switches};
+    const Matcher matcher{switches, gpu};
     const std::map<std::string, Fp8Product> fp8_products = pretended_fp8_products(switches);
     for (int index = 0, covered = -1; index < cgraph->n_nodes; ++index) {
         Tensor node = cgraph->nodes[index];
@@ -162,7 +163,7 @@ PROBE_API const char * frt_graph_match(frt_graph * graph, int compute_capability
             declines.push_back({{"window", window.name}, {"node", index}, {"reason", reason}});
         });
         covered = match ? match->last : end_of_stock_glu(site);
-        if (match) {
+        if (match && !match->left_to_stock) {
             for (size_t row = match->window; row <= match->window + match->staged; ++row) {
                 matches.push_back({{"window", window_table()[row].name},
                                    {"first", index},

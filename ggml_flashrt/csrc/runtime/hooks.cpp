@@ -18,11 +18,21 @@ using namespace flashrt;
 // Of all contexts. Never destroyed, since a server's threads may ask while it exits.
 static std::atomic<long long> * const all_fired = new std::atomic<long long>[window_table().size()]();
 
+// The nodes of a window that is left to stock. The host goes on to offer each of them.
+struct StocksNodes {
+    Tensor start = nullptr;
+    int first = 0, last = 0;
+
+    bool has(const ggml_cgraph * graph, int index) const {
+        return first < index && index <= last && graph->nodes[first] == start;
+    }
+};
+
 struct flashrt_context {
     flashrt_host host;
     Device device;
     Switches switches;
-    Matcher matcher{switches};
+    Matcher matcher{switches, device.ordinal};
     Scratch scratch{host.release};
     Launcher launcher{scratch};
     Audit audit{host, launcher};
@@ -30,6 +40,7 @@ struct flashrt_context {
     fp8::Products fp8_products{switches};
     std::vector<long> fired = std::vector<long>(window_table().size());
     std::set<std::string> said;
+    StocksNodes stocks;
 
     void count(size_t row) {
         ++fired[row];
@@ -93,12 +104,13 @@ int flashrt_run(flashrt_context * context, const ggml_cgraph * graph, int first)
     if (const auto other = twin<flashrt_run>()) {
         return other(context, graph, first);
     }
-    if (!context) {
+    if (!context || context->stocks.has(graph, first)) {
         return 0;
     }
+    context->stocks = {};
     const flashrt_host & host = context->host;
     const bool pdl = context->switches.pdl && context->device.compute_capability >= 90;
-    const Queue queue{context->device, host.stream(host.backend), pdl};
+    Queue queue{context->device, host.stream(host.backend), pdl};
     Site site{graph, first, context->device};
     site.fp8_of = [&](Tensor weight) { return context->fp8_products.find(queue, weight); };
     site.forks = [&](Tensor node) { return host.forks(host.backend, node); };
@@ -118,6 +130,11 @@ int flashrt_run(flashrt_context * context, const ggml_cgraph * graph, int first)
         }
         return 0;
     }
+    if (match->left_to_stock) {
+        context->stocks = {graph->nodes[first], first, match->last};
+        return 0;
+    }
+    queue.pdl &= match->overlaps;
     for (int index = first; index <= match->last; ++index) {
         Tensor weights = graph->nodes[index]->src[0];
         if (weights && is_constant(weights)) {

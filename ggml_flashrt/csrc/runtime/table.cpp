@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <climits>
 
+#include "ggml-impl.h"
 #include "lower/lower.h"
 #include "match/join_heads.h"
+#include "match/stock_rules.h"
 
 namespace flashrt {
 namespace {
@@ -88,9 +90,19 @@ const std::vector<Window> & window_table() {
     return table;
 }
 
-Matcher::Matcher(const Switches & switches)
-    : most_attention_sequences_(switches.most_attention_sequences), least_fp8_tokens_(switches.least_fp8_tokens),
-      invariant_(switches.invariant) {
+static std::vector<std::string> names_without_stages() {
+    std::vector<std::string> names;
+    for (const Window & window : window_table()) {
+        if (window.match) {
+            names.push_back(window.name);
+        }
+    }
+    return names;
+}
+
+Matcher::Matcher(const Switches & switches, int gpu)
+    : off_(switches.off, names_without_stages(), gpu), most_attention_sequences_(switches.most_attention_sequences),
+      least_fp8_tokens_(switches.least_fp8_tokens), invariant_(switches.invariant), over_fp4_(switches.over_fp4) {
     for (const Window & window : window_table()) {
         std::string name = window.name;
         std::transform(name.begin(), name.end(), name.begin(), ::toupper);
@@ -106,6 +118,39 @@ static bool has_stage(const Plan & plan) {
     const auto * normed = std::get_if<NormedPlan>(&plan);
     const auto * ffn = std::get_if<FfnPlan>(&plan);
     return (normed && normed->has_heads) || (ffn && ffn->router.weights.data);
+}
+
+// A row program does not tell its tokens apart, so it counts as having those of the next product, or else the last.
+static int tokens_at(const Site & site, const Plan & plan) {
+    int tokens = token_count(plan);
+    for (int index = 0; std::holds_alternative<RowsPlan>(plan) && index < site.graph->n_nodes; ++index) {
+        Tensor node = site.graph->nodes[index];
+        if (is_product(node) && !is_idle(node) && !is_rotation(node) && node->src[0]->op == GGML_OP_NONE) {
+            tokens = tokens_of(node);
+            if (index > site.first) {
+                break;
+            }
+        }
+    }
+    return tokens;
+}
+
+// Speed never takes away a level of numerics that the user has opted into.
+void Matcher::weigh_against_stock(const Site & site, Match & match) const {
+    const Window & window = window_table()[match.window];
+    const int tokens = off_.empty() ? token_count(match.plan) : tokens_at(site, match.plan);
+    match.overlaps = !off_.has(OffList::kOverlap, tokens);
+    if (window.opt_in || (invariant_ && !batched::is_wide(tokens))) {
+        return;
+    }
+    if (off_.has(window.name, tokens) || off_.has(OffList::kAll, tokens)) {
+        match.left_to_stock = "GGML_FLASHRT_OFF has it for this many tokens";
+    }
+    for (int index = site.first; index <= match.last && !over_fp4_; ++index) {
+        if (stock_has_native_fp4(site.graph->nodes[index], site.device)) {
+            match.left_to_stock = "stock has native FP4 here, and GGML_FLASHRT_OVER_FP4 is not set";
+        }
+    }
 }
 
 std::optional<Match> Matcher::find(Site site, const Declined & declined) const {
@@ -136,7 +181,12 @@ std::optional<Match> Matcher::find(Site site, const Declined & declined) const {
         Walk walk(site);
         Plan plan;
         if (window.match(walk, plan) && !(site.reason = lower(plan, site.level, site.device).refusal)) {
-            return Match{row, has_stage(plan), walk.last(), plan, site.level};
+            Match match{row, has_stage(plan), walk.last(), plan, site.level};
+            weigh_against_stock(site, match);
+            if (match.left_to_stock) {
+                declined(window, match.left_to_stock);
+            }
+            return match;
         }
         if (site.reason) {
             declined(window, site.reason);
@@ -152,7 +202,7 @@ std::optional<Match> Matcher::find_sequel(Site site, const Match & match) const 
                       ? Walk(site).peek(GGML_OP_FLASH_ATTN_EXT)
                       : nullptr;
     auto next = node ? find(site, [](const Window &, const char *) {}) : std::nullopt;
-    const auto joined = next && token_count(next->plan) == 1
+    const auto joined = next && !next->left_to_stock && token_count(next->plan) == 1
                             ? join_heads(*normed, std::get<AttentionPlan>(next->plan), node)
                             : std::nullopt;
     if (!joined) {

@@ -7,6 +7,7 @@
 
 #include "core/switches.h"
 #include "match/matchers.h"
+#include "runtime/off_list.h"
 
 namespace flashrt {
 
@@ -32,6 +33,8 @@ struct Match {
     int last;      // node
     Plan plan;
     Level level;
+    const char * left_to_stock = nullptr; // why stock runs all of these nodes, and no smaller window takes any
+    bool overlaps = true;                 // its launches may start before those ahead of them end
 };
 
 // The table, less what the environment switches off.
@@ -39,7 +42,8 @@ class Matcher {
 public:
     using Declined = std::function<void(const Window &, const char * reason)>;
 
-    explicit Matcher(const Switches & switches);
+    // `gpu` is CUDA's number for the device.
+    Matcher(const Switches & switches, int gpu);
 
     std::optional<Match> find(Site site, const Declined & declined) const;
 
@@ -47,9 +51,12 @@ public:
     std::optional<Match> find_sequel(Site site, const Match & match) const;
 
 private:
+    void weigh_against_stock(const Site & site, Match & match) const;
+
+    OffList off_;
     std::vector<bool> enabled_;
     int most_attention_sequences_, least_fp8_tokens_;
-    bool invariant_, fp8_ = false;
+    bool invariant_, over_fp4_, fp8_ = false;
 };
 
 } // namespace flashrt

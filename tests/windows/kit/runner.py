@@ -10,13 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ggml_flashrt.host.process import python_path
-from ggml_flashrt.host.rig import Rig, describe_exit
+from ggml_flashrt.host.rig import AS_IF_TIMED, Rig, describe_exit
 from ggml_flashrt.host.stats import STATS_ON
 from kit.trials import TRIAL_MARK, Job, Outcome
 
 HANG_SECONDS = 240
 MOST_CRASHES = 3
-SWITCHES = STATS_ON | {"GGML_FLASHRT_DEBUG": "1", "OPENBLAS_NUM_THREADS": "1"}
+SWITCHES = STATS_ON | AS_IF_TIMED | {"GGML_FLASHRT_DEBUG": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
 class Runner:
