@@ -17,10 +17,10 @@ from ggml_flashrt.host.builds import Builds
 from ggml_flashrt.host.graph import H100
 from ggml_flashrt.host.matching import has_product_windows, match_batches, target_gpu
 from ggml_flashrt.host.process import call_in_process
-from ggml_flashrt.host.rig import Rig
+from ggml_flashrt.host.rig import AS_IF_TIMED, Rig
 
 # With overlapping launches, a kernel's time would include its wait for the one before it.
-ONE_BY_ONE = {"GGML_CUDA_DISABLE_GRAPHS": "1", "GGML_CUDA_PDL": "0"}
+ONE_BY_ONE = {"GGML_CUDA_DISABLE_GRAPHS": "1", "GGML_CUDA_PDL": "0", **AS_IF_TIMED}
 STEPS = 4
 FILL_BATCH = 512
 
@@ -47,12 +47,13 @@ class Census:
     flashrt: list[Kernel]
     taken: tuple[str, ...] = ("NVFP4",)  # the types of weight of which the matchers take every product
     partly_taken: tuple[str, ...] = ()
+    stands_in: bool = False  # the GPU acted as another
 
     @property
     def problems(self) -> list[str]:
         """Stock's product kernels carry their weights' type in their names, but for those of floats."""
         types = [kind for kind in self.taken + self.partly_taken if _products(self.stock, kind)]
-        expects_windows = has_product_windows(self.work.sequences * self.work.tokens)
+        expects_windows = has_product_windows(self.work.sequences * self.work.tokens, self.stands_in)
         if (expects_windows and not types) or not self.flashrt:
             return ["stock launched no kernel that windows replace, or FlashRT none at all, so nothing was shown"]
         problems = []
@@ -68,8 +69,11 @@ class Census:
 def take_census(rig: Rig, model: Path, works: Sequence[Work], cupti: str) -> list[Census]:
     trace = partial(_trace_works, model, works, cupti)
     sides = [call_in_process(rig, build, trace, ONE_BY_ONE).result for build in (rig.builds.stock, rig.builds.flashrt)]
-    types = call_in_process(rig, rig.builds.flashrt, partial(_taken_types, model, works), {}).result
-    return [Census(work, stock, ours, *taken) for work, stock, ours, taken in zip(works, *sides, types, strict=True)]
+    types = call_in_process(rig, rig.builds.flashrt, partial(_taken_types, model, works), AS_IF_TIMED).result
+    return [
+        Census(work, stock, ours, wholly, partly, rig.stands_in)
+        for work, stock, ours, (wholly, partly) in zip(works, *sides, types, strict=True)
+    ]
 
 
 def format_census(census: Census) -> str:

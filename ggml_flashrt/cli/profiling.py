@@ -26,12 +26,12 @@ def kernel_bench(options: CheckOptions, words: tuple[str, ...]) -> None:
         if not any(word in shape.name for shape in SHAPES):
             raise UserError(f"no shape's name has {word!r}; --help lists them.")
     chosen = [shape for shape in SHAPES if not words or any(word in shape.name for word in words)]
-    shapes = [shape for shape in chosen if has_product_windows(shape.tokens)]
+    rig = options.open_rig()
+    shapes = [shape for shape in chosen if has_product_windows(shape.tokens, rig.stands_in)]
     if not shapes:
         raise UserError("the windows for these shapes need Hopper; choose some of 128 tokens or fewer.")
     if len(shapes) < len(chosen):
         notice(f"{len(chosen) - len(shapes)} prefill shapes are left out, as their windows need Hopper.")
-    rig = options.open_rig()
     rig.builds.require_gpu("the kernel benchmark")
     rows = run_kernels(rig, shapes)
     click.echo(format_kernels(rows))

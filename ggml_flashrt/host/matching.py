@@ -26,10 +26,13 @@ def target_gpu() -> Gpu | None:
     return next((gpu for gpu in gpus if gpu.compute_capability >= LEAST_ARCH), None)
 
 
-def has_product_windows(tokens: int) -> bool:
-    """Whether this machine's GPU has windows for the products of such a batch. Those for prefill need Hopper."""
+def has_product_windows(tokens: int, stands_in: bool = False) -> bool:
+    """Whether this machine's GPU has windows for the products of such a batch. Those for prefill need Hopper.
+
+    A Hopper that `stands_in` for another GPU does without them.
+    """
     gpu = target_gpu()
-    return tokens <= MOST_BATCHED_TOKENS or gpu is None or gpu.compute_capability == 90
+    return tokens <= MOST_BATCHED_TOKENS or (not stands_in and (gpu is None or gpu.compute_capability == 90))
 
 
 def match_model(builds: Builds, path: Path, gpu: Gpu, cache: KvCache = F16_CACHE) -> dict[str, Matching]:

@@ -80,6 +80,13 @@ def test_only_prefill_off_hopper_may_leave_every_product_to_stock(monkeypatch, a
     assert bool(Census(Work("prefill", 1, tokens, 0), kernels, kernels, taken=()).problems) == fails
 
 
+def test_so_may_prefill_on_a_hopper_that_stands_in(census):
+    assert census([STOCK_NVFP4], [STOCK_NVFP4], "--ub", 129, "--depth", 0).returncode == 1
+    assert (
+        census([STOCK_NVFP4], [STOCK_NVFP4], "--ub", 129, "--depth", 0, "--set", "GGML_FLASHRT_AS=89").returncode == 0
+    )
+
+
 def test_a_missing_library_is_named(census):
     done = census([], [], "--cupti", "no-such-library.so")
     assert done.returncode == 2

@@ -74,13 +74,14 @@ def test_an_unknown_shape_is_refused(run):
     assert (done.returncode, "no shape's name has 'nonsense'" in done.stderr) == (2, True), done.stderr
 
 
-def test_off_hopper_the_prefill_shapes_are_left_out(faulty, monkeypatch):
+@pytest.mark.parametrize(("arch", "flags"), [(89, []), (90, ["--set", "GGML_FLASHRT_AS=120"])])
+def test_off_hopper_the_prefill_shapes_are_left_out(faulty, monkeypatch, arch, flags):
     timed = []
-    monkeypatch.setattr(matching, "target_gpu", lambda: Gpu(89, 128, 99 << 10))
+    monkeypatch.setattr(matching, "target_gpu", lambda: Gpu(arch, 128, 99 << 10))
     monkeypatch.setattr(profiling, "run_kernels", lambda _rig, shapes: timed.extend(shapes) or [])
-    CliRunner().invoke(profiling.kernel_bench, ["-k", "qkv-12", "-k", "qkv-512"])
+    CliRunner().invoke(profiling.kernel_bench, ["-k", "qkv-12", "-k", "qkv-512", *flags])
     assert [shape.tokens for shape in timed] == [128]
-    refused = CliRunner().invoke(profiling.kernel_bench, ["-k", "qkv-512"])
+    refused = CliRunner().invoke(profiling.kernel_bench, ["-k", "qkv-512", *flags])
     assert (refused.exit_code, "need Hopper" in refused.output) == (2, True)
 
 

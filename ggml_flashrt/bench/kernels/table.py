@@ -9,7 +9,7 @@ from tabulate import tabulate
 from ggml_flashrt.bench.kernels.shapes import Shape
 from ggml_flashrt.bench.kernels.timing import Timing, time_cublas, time_products
 from ggml_flashrt.host.process import call_in_process
-from ggml_flashrt.host.rig import Rig
+from ggml_flashrt.host.rig import AS_IF_TIMED, Rig
 from ggml_flashrt.host.stats import STATS_ON, counts_by_context
 
 HEADERS = (
@@ -40,7 +40,7 @@ class Row:
 
 def run_kernels(rig: Rig, shapes: Sequence[Shape]) -> list[Row]:
     stock = call_in_process(rig, rig.builds.stock, partial(time_products, shapes), {}).result
-    ours = call_in_process(rig, rig.builds.flashrt, partial(time_products, shapes), STATS_ON)
+    ours = call_in_process(rig, rig.builds.flashrt, partial(time_products, shapes), STATS_ON | AS_IF_TIMED)
     cublas = call_in_process(rig, rig.builds.stock, partial(time_cublas, shapes), {}).result
     # Each shape has a backend context of its own. With the overlay off, none reports.
     windows = [list(counts) for counts in counts_by_context(ours.log)] or [[] for _ in shapes]
