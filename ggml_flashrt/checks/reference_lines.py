@@ -14,6 +14,15 @@ LINE = re.compile(
     MARK.pattern + r"(\w+) call (\d+) (?P<stage>\S+) checked (\d+) "
     r"worst (?P<worst>\d\.\d+e[-+]\d+|inf)(?: flips \d+)? bad (?P<bad>\d+)$"
 )
+CHOICES = re.compile(r"ids|.*rounding")  # stages in which a small difference is a fault too
+
+
+def excused(line: str, allowed_worst: float, never: re.Pattern[str] = CHOICES) -> str:
+    """The line with no bad value, if they are small beside the largest in their row. A NaN makes `worst` infinite."""
+    found = LINE.search(line)
+    if found and not never.fullmatch(found["stage"]) and 0 < float(found["worst"]) <= allowed_worst:
+        return line[: found.start("bad")] + "0"
+    return line
 
 
 @dataclass

@@ -18,6 +18,8 @@ from ggml_flashrt.doctor.machine import LEAST_ARCH, describe_gpu, describe_machi
 from ggml_flashrt.doctor.selfcheck.attempt import CouldNotRun
 from ggml_flashrt.doctor.selfcheck.blame import Search
 from ggml_flashrt.doctor.selfcheck.check import run_self_check, users_rig
+from ggml_flashrt.doctor.selfcheck.model_check import ModelCheck, Served
+from ggml_flashrt.doctor.selfcheck.model_record import ModelRecord, describe_model_record, latest_model_records
 from ggml_flashrt.doctor.selfcheck.record import Record, describe_record, latest_record, make_key
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.host import driver
@@ -26,9 +28,11 @@ from ggml_flashrt.host.builds import Builds
 from ggml_flashrt.host.graph import Gpu
 from ggml_flashrt.host.kv_cache import F16_CACHE, KvCache
 from ggml_flashrt.host.matching import match_model
+from ggml_flashrt.host.rig import INVARIANT, OFF_LIST, OVER_FP4, STAND_IN
 from ggml_flashrt.models.inspect import Model, check_model
+from ggml_flashrt.models.sample import shapes_digest
 
-SWITCH_PREFIXES = ("FRT_", "GGML_FLASHRT_NO_", "GGML_CUDA_")
+SWITCH_PREFIXES = ("FRT_", "GGML_FLASHRT_NO_", "GGML_CUDA_", INVARIANT, STAND_IN, OFF_LIST, OVER_FP4)
 NO_FUSION = "GGML_CUDA_DISABLE_FUSION"
 
 
@@ -36,7 +40,7 @@ NO_FUSION = "GGML_CUDA_DISABLE_FUSION"
 @click.option("-m", "--model", type=PATH, metavar="MODEL", help="Also show what this GGUF may gain.")
 @click.option("--gpu", "gpu_name", metavar="NAME", help="Answer for this GPU, such as 'RTX 5090', not this machine's.")
 @cache_options
-@click.option("--self-check", is_flag=True, help="Run serve's self-check again, and remember its result.")
+@click.option("--self-check", is_flag=True, help="Run serve's self-check again, with -m on that model too.")
 @build_options
 def doctor(request: BuildRequest, model: Path | None, gpu_name: str | None, cache: KvCache, self_check: bool) -> None:
     """Show the toolchain, the GPU, the latest self-check, and what a model may gain.
@@ -54,20 +58,29 @@ def doctor(request: BuildRequest, model: Path | None, gpu_name: str | None, cach
     if NO_FUSION in os.environ:
         _show([("warning", f"where {NO_FUSION} turns stock's fusions off, no window runs")])
     require_toolchain()
-    record = _check_anew(ensure_builds(request)) if self_check else latest_record()
+    served = Served(checked.files[0], shapes_digest(checked), cache) if checked else None
+    record, of_model = _check_anew(ensure_builds(request), served) if self_check else (latest_record(), [])
     _show(describe_record(record) if record else [("self-check", "none is remembered")])
+    for each in of_model if self_check else latest_model_records(served.shapes if served else None):
+        _show(describe_model_record(each))
     if checked:
         _show_model(request, checked, card or _own_card(gpus), cache)
     if self_check and record:
-        conclude(not record.failed)
+        if not_timed := [each for each in of_model if each.not_timed and not each.failed and not record.failed]:
+            raise UserError(f"the self-check of {not_timed[0].model} did not reach its end; the lines above say where.")
+        conclude(not record.failed and not any(each.failed for each in of_model))
 
 
-def _check_anew(builds: Builds) -> Record:
+def _check_anew(builds: Builds, served: Served | None) -> tuple[Record, list[ModelRecord]]:
     builds.require_gpu("the self-check")
     rig = users_rig(builds)
     try:
-        return run_self_check(rig, make_key(rig), Search(rig.windows))
-    except CouldNotRun as error:
+        record = run_self_check(rig, make_key(rig), Search(rig.windows))
+        check = ModelCheck(builds, dict.fromkeys(record.verdict.switches(rig.windows), "1"))
+        if served:
+            check.run(served, anew=True)
+        return record, list(check.records.values())
+    except (CouldNotRun, OSError) as error:
         raise UserError(f"the self-check could not run to its end: {error}; mend that and try again.") from error
 
 

@@ -21,6 +21,7 @@ from ggml_flashrt.serving.devices import REQUIRE_GPU, no_gpu, recall_devices
 from ggml_flashrt.serving.fp8 import Fp8
 from ggml_flashrt.serving.model import downloaded_model, local_path, outline
 from ggml_flashrt.serving.report import VERSION, describe_start
+from ggml_flashrt.serving.self_check import model_switches
 from ggml_flashrt.serving.settings import RECIPE, Settings, as_flags, is_inquiry, read_settings
 
 
@@ -34,7 +35,7 @@ def fp8_options(command: Callback) -> Callback:
 @click.command(context_settings={"ignore_unknown_options": True, "help_option_names": ["--help"]})
 @click.argument("flags", nargs=-1, type=click.UNPROCESSED, metavar="[llama-server flags]")
 @click.option("--require-gpu", is_flag=True, help=f"Refuse to start without a working GPU, as {REQUIRE_GPU}=1 does.")
-@click.option("--no-self-check", is_flag=True, help="Run no self-check, and turn off no window that failed one.")
+@click.option("--no-self-check", is_flag=True, help="Run no self-check, and use no result of an earlier one.")
 @fp8_options
 @build_options
 def serve(
@@ -49,6 +50,7 @@ def serve(
 
     It takes llama-server's flags, such as -m MODEL.gguf, its LLAMA_ARG_* variables and its config.ini; -h lists them.
     On a GPU and build that it has not seen, it first checks the windows on tiny models, and turns off any that fail.
+    For a new model it also checks and times a few of its layers, and turns off what is slower than stock.
     It listens on 127.0.0.1 unless --host says otherwise.
     """
     if is_inquiry(flags):
@@ -69,7 +71,9 @@ def serve(
     if require_gpu and not builds.devices:
         raise no_gpu(f"the builds in {builds.root} can use none")
     if builds.devices and not no_self_check:
-        environment |= guard_switches(builds)
+        failed = guard_switches(builds)
+        served = model or downloaded_model(settings)
+        environment |= failed | (model_switches(builds, served, settings, failed) if served else {})
     if in_fp8:
         environment |= in_fp8.switches(request, builds, settings)
     if not builds.devices:

@@ -105,6 +105,14 @@ class Context:
 
         Returns a row of logits a token, valid until the next call; no rows without `logits`, or after an abort.
         """
+        self.stage(tokens, logits, sequences)
+        if not self.process() or not logits:
+            return np.empty((0, self._model.n_vocab), np.float32)
+        rows = self._model.llama.llama_get_logits(self.handle)
+        return np.ctypeslib.as_array(rows, (len(tokens), self._model.n_vocab))
+
+    def stage(self, tokens: Sequence[int], logits: bool, sequences: Sequence[int]) -> None:
+        """The first half of `decode`, which only fills the batch."""
         llama = self._model.llama
         llama.llama_batch_ext_clear(self._batch)
         for token, sequence in zip(tokens, sequences or [0] * len(tokens), strict=True):
@@ -114,13 +122,15 @@ class Context:
             llama.llama_batch_ext_set_pos(self._batch, index, ctypes.byref(llama.llama_pos(self.positions[sequence])))
             llama.llama_batch_ext_set_output_logits(self._batch, index, logits)
             self.positions[sequence] += 1
+
+    def process(self) -> bool:
+        """Start the batch, which a GPU finishes later. False after an abort."""
+        llama = self._model.llama
         status = llama.llama_process(self.handle, llama.LLAMA_PROCESS_TYPE_DECODE, self._batch)
         if status not in (0, ABORTED):
             position = max(self.positions.values(), default=0)
             raise UserError(f"llama.cpp failed with status {status} before position {position}; check its log.")
-        if not logits or status == ABORTED:
-            return np.empty((0, self._model.n_vocab), np.float32)
-        return np.ctypeslib.as_array(llama.llama_get_logits(self.handle), (len(tokens), self._model.n_vocab))
+        return status != ABORTED
 
 
 @contextmanager

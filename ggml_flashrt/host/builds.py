@@ -20,6 +20,7 @@ PROGRAMS = (
 )
 PROBE_LIBRARY = "libflashrt-probe.so"
 DEVICE_LINE = re.compile(r"^\s*(CUDA\d+): (.+) \(\d+ MiB, (\d+) MiB free\)$", re.MULTILINE)
+VIRTUAL_DEVICE = re.compile(r" \(dev p(\d+)/v\d+\)$")  # GGML_CUDA_DEVICES makes these
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,16 @@ class Device:
     backend: str  # ggml's name for it, such as CUDA0
     name: str
     free_bytes: int
+
+    @property
+    def card(self) -> str:
+        """The name of its GPU, which several virtual devices may share."""
+        return VIRTUAL_DEVICE.sub("", self.name)
+
+    @property
+    def gpu(self) -> int:
+        """CUDA's number for that GPU."""
+        return int(found[1] if (found := VIRTUAL_DEVICE.search(self.name)) else self.backend.removeprefix("CUDA"))
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from ggml_flashrt.host.builds import Builds, library_path
 from ggml_flashrt.host.matching import target_gpu
 from ggml_flashrt.host.mirror import fingerprint, list_files
 from ggml_flashrt.host.process import ProcessFailed, call_in_environment
-from ggml_flashrt.host.rig import DISABLE_ALL
+from ggml_flashrt.host.rig import DISABLE_ALL, OFF_LIST
 from ggml_flashrt.models.inspect import Model
 from ggml_flashrt.serving.memory import file_state, remembered
 from ggml_flashrt.serving.placement import kept_on_cpu
@@ -19,7 +19,7 @@ from ggml_flashrt.serving.survey import Survey, graph_settings, lora_paths, surv
 
 VERSION = f"ggml-flashrt {__version__}"
 WINDOW_OFF = "GGML_FLASHRT_NO_"
-MATCHER_SWITCHES = ("FRT_", WINDOW_OFF)
+MATCHER_SWITCHES = ("FRT_", WINDOW_OFF, OFF_LIST)
 NO_FUSION = "GGML_CUDA_DISABLE_FUSION"
 STREAMS = "GGML_CUDA_GRAPH_OPT"
 
@@ -44,6 +44,7 @@ def describe_start(
     else:
         share = f"windows take {'at most ' if on_cpu else ''}{found['share']:.0%} of a token's weight bytes"
     off = sorted(name.removeprefix(WINDOW_OFF).lower() for name in on if name.startswith(WINDOW_OFF))
+    off += environment[OFF_LIST].split(",") if OFF_LIST in on else []
     yield f"{start}: {share}; turned off: {', '.join(off) or 'nothing'}."
 
     for group, lost in zip(groups, found["lost"], strict=False):

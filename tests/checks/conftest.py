@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from ggml_flashrt import layout
+from ggml_flashrt.cache import CACHE_VARIABLE
 from ggml_flashrt.host.binding import binding_dir
 from ggml_flashrt.host.build import PREBUILT_VARIABLE
 from ggml_flashrt.host.builds import Builds
@@ -46,6 +47,16 @@ def faulty(host, tmp_path, monkeypatch, compile_library, write_program):
     monkeypatch.setenv(PREBUILT_VARIABLE, str(builds.root))
     monkeypatch.setenv("PLANT_STATS", "".join(f"frt-stats {window} fired=3\n" for window in DENSE_WINDOWS))
     return builds
+
+
+@pytest.fixture
+def planted(faulty, host, tmp_path, monkeypatch, compile_library):
+    """`faulty`, with faulty_windows.c in front, room on the GPU, and a cache of their own."""
+    source, stock = Path(__file__).with_name("faulty_windows.c"), host.stock / "libllama.so"
+    compile_library(source, faulty.flashrt / "libllama.so", "-Wl,--no-as-needed", stock, "-ldl")
+    monkeypatch.setenv(CACHE_VARIABLE, str(tmp_path / "a cache"))
+    monkeypatch.setenv("PLANT_FREE_MIB", "8000")
+    return faulty
 
 
 @pytest.fixture

@@ -3,7 +3,11 @@
 //
 //   PLANT_WINDOW  the faulty window, in capitals; PATCHES for a fault that only disabling everything cures;
 //                 HOST for one that nothing cures
-//   PLANT_FAULT   bit, nan, bad, garbled, crash, hang, starved, no-scratch or killed
+//   PLANT_FAULT   bit, nan, bad, garbled, crash, hang, starved, no-scratch or killed; or for the timing, slow or
+//                 timing-crash
+//   PLANT_GPU     the fault shows only on the GPU of this number
+//
+// While it is being timed it computes nothing. A batch then takes 1 ms, and 1 ms more for each window that is off.
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <math.h>
@@ -11,6 +15,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 #include <unistd.h>
 
 static int runs(const char * window) {
@@ -24,7 +29,10 @@ static int runs(const char * window) {
 
 static int planted(const char * fault) {
     const char * chosen = getenv("PLANT_FAULT");
-    return chosen && strcmp(chosen, fault) == 0 && runs(getenv("PLANT_WINDOW"));
+    const char * only_gpu = getenv("PLANT_GPU");
+    const char * gpu = getenv("CUDA_VISIBLE_DEVICES");
+    return chosen && strcmp(chosen, fault) == 0 && runs(getenv("PLANT_WINDOW")) &&
+           (!only_gpu || (gpu && strcmp(gpu, only_gpu) == 0));
 }
 
 static void report(const char * window, const char * name) {
@@ -60,4 +68,78 @@ float * llama_get_logits(void * context) {
         raise(SIGKILL);
     }
     return logits;
+}
+
+static struct {
+    const char * name;
+    int least_tokens, most_tokens;
+    long long fired;
+} windows[] = {{"qkv", 1, 1}, {"oproj", 1, 1}, {"b_qkv", 2, 128}, {"p_qkv", 129, 65535}, {"overlap", 1, 65535}};
+
+enum { kWindows = 4, kMostContexts = 1024 };
+
+// A context keeps the list that was set when it was made. Its entries are all for the size that is being timed.
+static struct {
+    void * batch;
+    char * off;
+    int tokens;
+} contexts[kMostContexts], *newest = contexts;
+
+void * llama_batch_ext_init(void * context) {
+    void * (*real)(void *) = dlsym(RTLD_NEXT, "llama_batch_ext_init");
+    if (!getenv("GGML_FLASHRT_OFF")) {
+        return real(context);
+    }
+    ++newest;
+    asprintf(&newest->off, ",%s", getenv("GGML_FLASHRT_OFF"));
+    return newest->batch = real(context);
+}
+
+static typeof(newest) timed_context(void * batch) {
+    typeof(newest) found = newest;
+    while (found > contexts && found->batch != batch) {
+        --found;
+    }
+    return found > contexts ? found : NULL;
+}
+
+int llama_batch_ext_add_token(void * batch, int sequence, int token) {
+    int (*real)(void *, int, int) = dlsym(RTLD_NEXT, "llama_batch_ext_add_token");
+    const int index = real(batch, sequence, token);
+    if (timed_context(batch)) {
+        timed_context(batch)->tokens = index + 1;
+    }
+    return index;
+}
+
+int llama_process(void * context, int type, void * batch) {
+    int (*real)(void *, int, void *) = dlsym(RTLD_NEXT, "llama_process");
+    const typeof(newest) timed = timed_context(batch);
+    if (!timed) {
+        return real(context, type, batch);
+    }
+    if (planted("timing-crash")) {
+        abort();
+    }
+    int milliseconds = 1;
+    for (int row = 0; row <= kWindows; ++row) {
+        char entry[64];
+        snprintf(entry, sizeof entry, ",%s:", windows[row].name);
+        if (timed->tokens < windows[row].least_tokens || timed->tokens > windows[row].most_tokens) {
+            continue;
+        }
+        if (strstr(timed->off, entry) || strstr(timed->off, ",all:")) {
+            milliseconds += 1;
+        } else {
+            ++windows[row].fired;
+            const int slow = planted("slow") && strcasecmp(getenv("PLANT_WINDOW"), windows[row].name) == 0;
+            milliseconds += slow && timed->tokens > 8 ? 10 : 0;
+        }
+    }
+    return usleep(1000 * milliseconds);
+}
+
+const char * flashrt_fired(int row, long long * count) {
+    *count = row < kWindows ? windows[row].fired : 0;
+    return row < kWindows ? windows[row].name : NULL;
 }

@@ -2,12 +2,10 @@
 
 import json
 import os
-from pathlib import Path
 
 import pytest
 from gguf import GGMLQuantizationType as Type
 
-from ggml_flashrt.cache import CACHE_VARIABLE
 from ggml_flashrt.checks.identity.promise import match_apart
 from ggml_flashrt.doctor.selfcheck import attempt, blame, check, job
 from ggml_flashrt.doctor.selfcheck.blame import EVERYTHING, Search
@@ -29,14 +27,10 @@ WINDOWS = [Window(name, level, 1, "") for name, level in LEVELS.items()]
 
 
 @pytest.fixture
-def builds(faulty, host, tmp_path, monkeypatch, compile_library, write_program):
-    """`faulty`, with faulty_windows.c in front, a server that prints its switches, and a cache of their own."""
-    source, stock = Path(__file__).with_name("faulty_windows.c"), host.stock / "libllama.so"
-    compile_library(source, faulty.flashrt / "libllama.so", "-Wl,--no-as-needed", stock, "-ldl")
-    write_program(faulty.flashrt / "llama-server", SHOW_SWITCHES)
-    monkeypatch.setenv(CACHE_VARIABLE, str(tmp_path / "a cache"))
-    monkeypatch.setenv("PLANT_FREE_MIB", "8000")
-    return faulty
+def builds(planted, write_program):
+    """With a server that prints its switches."""
+    write_program(planted.flashrt / "llama-server", SHOW_SWITCHES)
+    return planted
 
 
 @pytest.fixture
@@ -54,9 +48,9 @@ def guard(builds, monkeypatch, capfd):
     return run_guard
 
 
-def test_serve_checks_once_and_doctor_shows_the_result(builds, run, tiny_model):
+def test_serve_checks_once_and_doctor_shows_the_result(builds, run):
     def serve(*words):
-        done = run("ggml-flashrt", "serve", "-m", tiny_model("llama"), "--port", 0, *words, **fault)
+        done = run("ggml-flashrt", "serve", "--port", 0, *words, **fault)
         assert done.returncode == 0, done.stderr
         return json.loads(done.stdout), done.stderr
 

@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from ggml_flashrt.doctor.selfcheck.outcome import CouldNotRun, Outcome
+from ggml_flashrt.doctor.selfcheck.outcome import CannotRun, CouldNotRun, Outcome
 from ggml_flashrt.host.probe import Window
 from ggml_flashrt.host.rig import DISABLE_ALL
 
@@ -42,7 +42,7 @@ class Search:
         if EVERYTHING in self.verdict.failed:
             self.verdict.passed.clear()
         elif not self.verdict.passed and not self.verdict.failed:
-            raise CouldNotRun("no window fired")
+            raise CannotRun("no window fired")
 
     def _check_level(self, attempt: Attempt, level: str) -> None:
         """After each blame the level runs again, because smaller windows take the nodes of one that is off."""
@@ -74,5 +74,5 @@ class Search:
             return suspects[count - 1].name
         if fault := attempt(level, [DISABLE_ALL]).fault:
             del self.verdict.failed[EVERYTHING]
-            raise CouldNotRun(f"even with FlashRT disabled, llama.cpp {fault}")
+            raise CannotRun(f"even with FlashRT disabled, llama.cpp {fault}")
         return None

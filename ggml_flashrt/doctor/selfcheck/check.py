@@ -11,17 +11,19 @@ from ggml_flashrt.doctor.selfcheck.outcome import CouldNotRun
 from ggml_flashrt.doctor.selfcheck.record import Key, Record, make_key, make_record, recall, remember
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.host.builds import Builds
-from ggml_flashrt.host.rig import DISABLE_ALL, Rig
+from ggml_flashrt.host.rig import DISABLE_ALL, INVARIANT, STAND_IN, Rig
 
 LEAST_FREE_BYTES = 1 << 30  # with less, stock may fit where the windows' scratch does not
 
 
 def users_rig(builds: Builds) -> Rig:
-    """What the user has turned off stays off, since it may be what hangs this GPU."""
-    off = [name for name in os.environ if name.startswith("GGML_FLASHRT_NO_") or name == DISABLE_ALL]
+    """What the user has turned off stays off, since it may be what hangs this GPU. So do their level and stand-in."""
+    off = [name for name in os.environ if name.startswith("GGML_FLASHRT_NO_") or name in (DISABLE_ALL, INVARIANT)]
     settings = {name: "1" for name in off if os.environ[name] not in ("", "0")}
     if os.environ.get("GGML_CUDA_PDL") == "0":
         settings["GGML_CUDA_PDL"] = "0"
+    if os.environ.get(STAND_IN, "") not in ("", "0"):
+        settings[STAND_IN] = os.environ[STAND_IN]
     return Rig(builds, settings)
 
 
@@ -58,7 +60,7 @@ def guard_switches(builds: Builds) -> dict[str, str]:
         if search is None:
             return {}
         verdict = search.verdict
-    return _turn_off(rig, verdict)
+    return turn_off(rig, verdict)
 
 
 def checked_switches(builds: Builds) -> dict[str, str]:
@@ -72,7 +74,7 @@ def checked_switches(builds: Builds) -> dict[str, str]:
         record = recall(rig, key) or run_self_check(rig, key, Search(rig.windows))
     except CouldNotRun as error:
         raise UserError(f"the self-check could not run to its end: {error}; mend that and try again.") from error
-    return {**rig.settings, **_turn_off(rig, _announce(record))}
+    return {**rig.settings, **turn_off(rig, _announce(record))}
 
 
 def _announce(record: Record) -> Verdict:
@@ -83,7 +85,7 @@ def _announce(record: Record) -> Verdict:
     return record.verdict
 
 
-def _turn_off(rig: Rig, verdict: Verdict) -> dict[str, str]:
+def turn_off(rig: Rig, verdict: Verdict) -> dict[str, str]:
     for name, fault in verdict.failed.items():
         notice(f"Self-check: turned off {name}, because a run {fault}.")
     return dict.fromkeys(verdict.switches(rig.windows), "1")

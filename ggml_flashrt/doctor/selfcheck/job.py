@@ -13,6 +13,10 @@ POSITIONS = 32  # the host runs the first step directly, captures the second as 
 # and two drafts of 4.
 TRIALS = (((9, 15), (9, 1)), ((1, 127),), ((2, 4),))
 PREFILL_TOKENS = 160
+SAMPLE = "the served model"  # in place of a preset's name
+SAMPLE_DEPTH = 4096  # from here on, stock and the overlay take other kernels for attention
+# The reference's limits are for random weights. Trained ones give rows whose largest values dwarf the others.
+SAMPLE_WORST = 1e-2
 # x_moeffn takes only experts that are many and large enough.
 MODELS = ALL_PRESETS | {"many-experts": replace(ALL_PRESETS["flint-tiny"], layers=3, experts=256, expert_width=512)}
 
@@ -24,6 +28,8 @@ class Subject:
     switches: tuple[str, ...] = ()
     prefill: bool = False  # at the exact level, one large batch in place of single tokens
     cache: KvCache = F16_CACHE
+    depth: int = 0  # at the exact level, tokens that are prefilled first
+    allowed_worst: float = 0  # no value is bad that is off by less than this share of the largest in its row
 
 
 SUBJECTS = (
@@ -47,6 +53,11 @@ SUBJECTS = (
     Subject("llama-tiny", cache=KvCache("bf16", "bf16")),
     Subject("many-experts", prefill=True),
 )
+
+
+def sample_subjects(cache: KvCache) -> tuple[Subject, ...]:
+    short = Subject(SAMPLE, cache=cache, allowed_worst=SAMPLE_WORST)
+    return short, replace(short, unified=True, depth=SAMPLE_DEPTH)
 
 
 def model_path(folder: Path, preset: str) -> Path:

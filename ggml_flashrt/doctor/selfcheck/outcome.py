@@ -7,6 +7,10 @@ class CouldNotRun(Exception):
     """Something other than FlashRT is in the way, so there is no verdict."""
 
 
+class CannotRun(CouldNotRun):
+    """What is in the way will be there the next time too."""
+
+
 @dataclass(frozen=True)
 class Outcome:
     fault: str | None = None

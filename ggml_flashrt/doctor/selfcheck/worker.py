@@ -25,7 +25,9 @@ def trace_exact(model: Model, probe: Probe, path: Path, subject: Subject) -> ide
     if subject.prefill:
         case = replace(CASES["prefill-ub512"], positions=PREFILL_TOKENS)
     else:
-        case = replace(CASES["decode-unified" if subject.unified else "decode"], positions=POSITIONS)
+        case = replace(
+            CASES["decode-unified" if subject.unified else "decode"], positions=POSITIONS, depth=subject.depth
+        )
     return trace_case(model, probe, identity.Job(path, (case,), cache=subject.cache), case, case.name)
 
 
@@ -56,12 +58,16 @@ def run_batches(model: Model, subject: Subject) -> identity.Trace:
     return trace
 
 
-def run_subjects(build: Path, folder: Path, level: str, subjects: Sequence[Subject]) -> list[identity.Trace]:
-    """`folder` holds the models, and `level` is exact or reordered."""
+def limit_process() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     # The alarm ends this process even inside a kernel's wait, and even if the server that started it is gone.
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.alarm(HANG_SECONDS)
+
+
+def run_subjects(build: Path, folder: Path, level: str, subjects: Sequence[Subject]) -> list[identity.Trace]:
+    """`folder` holds the models, and `level` is exact or reordered."""
+    limit_process()
     builds = Builds(build.parent)
     probe = Probe(builds.probe)
     llama = load_binding(build)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from ggml_flashrt.checks.identity.diagnosis import measure_difference
-from ggml_flashrt.checks.reference_lines import LINE, Findings
+from ggml_flashrt.checks.reference_lines import Findings, excused
 from ggml_flashrt.checks.reference_runs import Run
 from ggml_flashrt.host.stats import format_counts
 
@@ -56,18 +56,10 @@ def all_fired(outcome, windows):
         yield f"{', '.join(silent)} did not fire ({'; '.join([*reasons, format_counts(outcome.fired)])})"
 
 
-def _excused(line, allowed_worst):
-    """The line with no bad value, if F32's rounding of a large row explains them. A NaN makes `worst` infinite."""
-    found = LINE.search(line)
-    if found and not NEVER_EXCUSED.fullmatch(found["stage"]) and 0 < float(found["worst"]) <= allowed_worst:
-        return line[: found.start("bad")] + "0"
-    return line
-
-
 def agrees_with_reference(outcome, windows, allowed_worst=0):
     findings = Findings(Run("", "", (), {}, tuple(windows)))
     for line in outcome.log.splitlines():
-        findings.read(_excused(line, allowed_worst))
+        findings.read(excused(line, allowed_worst, NEVER_EXCUSED))
     result = findings.judge(None)
     if result.problems:
         worst = [f"worst {stage.worst:.1e} in {stage.window} {stage.stage}" for stage in result.stages if stage.bad]
