@@ -32,7 +32,7 @@ Grid configure(SplitArgs & args, const Device & device) {
 }
 
 Grid configure(QueriesArgs & args, const Device & device) {
-    if (QueriesArgs::room(args.head_size) > device.shared_bytes) {
+    if (kSharedBytes > device.shared_bytes) {
         return refuse("a tile of the cache does not fit in shared memory");
     }
     const int ratio = args.heads / args.kv_heads, rows = QueriesArgs::most_rows(args.head_size);

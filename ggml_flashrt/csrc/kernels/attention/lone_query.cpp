@@ -15,7 +15,7 @@ Grid configure(LoneQueryArgs & args, const Device & device) {
     const Splitting::Form form = args.splitting.form;
     const bool vector = args.splitting.is_vector();
     args.takes_turns = LoneQueryArgs::room(form, args.head_size) > device.shared_bytes;
-    if (vector ? args.head_size > 256 : args.takes_turns) {
+    if (args.head_size > 256 && (vector || (args.takes_turns && device.tuning.cluster_blocks))) {
         return refuse("a tile of the cache does not fit in shared memory");
     }
     if (form == Splitting::mma_f32 && !args.is_plain()) {
@@ -49,7 +49,8 @@ Grid configure(LongQuantsArgs & args, const Device & device) {
     }
     args.clustered = false;
     args.group_heads = ceil_div(args.ratio, ceil_div(args.ratio, LongQuantsArgs::kHeads));
-    return {{4 * args.splitting.count, ceil_div(args.ratio, args.group_heads), args.kv_heads}, LongQuantsArgs::kThreads};
+    return {{4 * args.splitting.count, ceil_div(args.ratio, args.group_heads), args.kv_heads},
+            LongQuantsArgs::kThreads};
 }
 
 Grid configure(LoneJoinArgs & args, const Device &) {

@@ -14,23 +14,25 @@ constexpr int kWarps = LoneQueryArgs::kMmaWarps;
 template <int kHeadSize>
 constexpr int kWarpCells = Splitting::mma_tile_cells(kHeadSize) / kCellWarps;
 
-template <int kHeadSize>
-struct Shared : MmaShared<kHeadSize, kWarpCells<kHeadSize>, kHeads> {
+template <int kHeadSize, int kBuffers = 2>
+struct Shared : MmaShared<kHeadSize, kWarpCells<kHeadSize>, kHeads, kBuffers> {
     FreshHeads<kHeadSize> fresh;
     typename Parts<kHeadSize, false>::Inbox inbox;
 };
 
-template <Cells kKind, int kHeadSize, bool kPrecise, bool kPlain>
+template <Cells kKind, int kHeadSize, bool kPrecise, bool kPlain, int kBuffers = 2>
 __global__ void __launch_bounds__(32 * kWarps, kHeadSize > 256 ? 1 : 2)
     attend_mmas(const __grid_constant__ LoneQueryArgs args) {
     constexpr int kCells = kWarpCells<kHeadSize>;
     using Buffer = CellBuffer<kKind, kHeadSize, kCells>;
     extern __shared__ __align__(16) char memory[];
-    Shared<kHeadSize> & shared = *reinterpret_cast<Shared<kHeadSize> *>(memory);
+    auto & shared = *reinterpret_cast<Shared<kHeadSize, kBuffers> *>(memory);
     const int warp = warp_index(), lane = threadIdx.x % 32, tiles = args.cells / (kCellWarps * kCells);
     const int start = blockIdx.x * tiles / gridDim.x, end = (blockIdx.x + 1) * tiles / gridDim.x;
     const HeadGroup group(args);
-    Parts<kHeadSize, false>::open(args, group, shared.inbox);
+    auto & inbox =
+        kBuffers == 1 ? *reinterpret_cast<decltype(shared.inbox) *>(memory) : shared.inbox; // unused with one
+    Parts<kHeadSize, false>::open(args, group, inbox);
     pdl_begin(args.unfinished.constant);
 
     const auto column_in = [&](int tile) {
@@ -40,7 +42,7 @@ __global__ void __launch_bounds__(32 * kWarps, kHeadSize > 256 ? 1 : 2)
     Column column = column_in(start), next = column_in(start + 1);
     auto & cells = shared.warps[warp % kCellWarps].cells;
     const Buffer keys(source_of(args, 0, group, shared.fresh), cells[0]),
-        values(source_of(args, 1, group, shared.fresh), cells[1]);
+        values(source_of(args, 1, group, shared.fresh), cells[kBuffers - 1]);
     const bool has_sinks = args.sinks && end == tiles && warp == 0;
     const auto sink = [&](int h) {
         return has_sinks ? __ldcg(args.sinks + group.first + min(lane % 4 * 2 + h, group.count - 1)) : 0.0f;
@@ -48,13 +50,13 @@ __global__ void __launch_bounds__(32 * kWarps, kHeadSize > 256 ? 1 : 2)
     const float2 sinks{sink(0), sink(1)};
     HeadTaker<kHeadSize, kPlain> heads(args, group);
     keys.request(column);
-    values.request(column);
-    const Parts<kHeadSize, false> parts(args, group, shared.inbox, warp % kHeads);
+    kBuffers == 1 ? commit_copies() : values.request(column);
+    const Parts<kHeadSize, false> parts(args, group, inbox, warp % kHeads);
     heads.take(shared.fresh,
                [&](int head, int place, float x) { shared.template keep_query<kPrecise>(head, place, x, args.scale); });
 
     if (warp < kCellWarps) {
-        WarpSums<kHeadSize, kCells, kHeads, kPrecise> sums(shared, 1);
+        WarpSums<kHeadSize, kCells, kHeads, kPrecise, kBuffers> sums(shared, 1);
 #pragma unroll 1
         for (int tile = start; tile < end; ++tile) {
             const Column later = column_in(tile + 2);
@@ -66,12 +68,12 @@ __global__ void __launch_bounds__(32 * kWarps, kHeadSize > 256 ? 1 : 2)
                     return float2{mask, mask};
                 });
             }
-            keys.request(next);
+            refill<kBuffers>(keys, next, values, column);
             values.land(column);
             if (visible) {
                 sums.add(values);
             }
-            values.request(next);
+            refill<kBuffers>(values, next, keys, next);
             column = next;
             next = later;
         }
@@ -89,6 +91,13 @@ __global__ void __launch_bounds__(32 * kWarps, kHeadSize > 256 ? 1 : 2)
 
 void launch_mmas(const Queue & queue, const Grid & grid, const LoneQueryArgs & args) {
     with_head_size(args.head_size, [&](auto size) {
+        if constexpr (size > 256) {
+            if (args.takes_turns) { // it forms no cluster, and so needs no inbox
+                constexpr size_t kBytes = sizeof(Shared<size, 1>) - sizeof(Shared<size, 1>::inbox);
+                return launch_with<char[kBytes], kSharedBytes>(
+                    queue, grid, attend_mmas<Cells::expanded, size, false, false, 1>, args);
+            }
+        }
         auto kernel = attend_mmas<Cells::expanded, size, false, false>;
         if constexpr (size > 128) {
             kernel = args.reads_f16() ? attend_mmas<Cells::f16, size, false, false> : kernel;

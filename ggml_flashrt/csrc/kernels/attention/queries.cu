@@ -8,8 +8,8 @@ namespace {
 
 constexpr int kCells = QueriesArgs::kTileCells / kCellWarps, kMostQueries = QueriesArgs::kMostQueries;
 
-template <int kHeadSize>
-struct Shared : MmaShared<kHeadSize, kCells, QueriesArgs::most_rows(kHeadSize)> {
+template <int kHeadSize, int kBuffers = 2>
+struct Shared : MmaShared<kHeadSize, kCells, QueriesArgs::most_rows(kHeadSize), kBuffers> {
     half masks[kCellWarps][kMostQueries][kCells];
 };
 
@@ -58,23 +58,23 @@ struct Masks {
     }
 };
 
-template <Cells kKind, int kHeadSize>
+template <Cells kKind, int kHeadSize, int kBuffers = 2>
 __global__ void __launch_bounds__(32 * kCellWarps, 2) attend_queries(const __grid_constant__ QueriesArgs args) {
     constexpr int kRows = QueriesArgs::most_rows(kHeadSize);
     extern __shared__ __align__(16) char memory[];
-    Shared<kHeadSize> & shared = *reinterpret_cast<Shared<kHeadSize> *>(memory);
+    auto & shared = *reinterpret_cast<Shared<kHeadSize, kBuffers> *>(memory);
     const int warp = warp_index(), lane = threadIdx.x % 32, sequence = blockIdx.z;
     const int start = blockIdx.y * args.split_cells, end = min(start + args.split_cells, args.cells);
     const Rows rows{args};
     const auto masks_at = [&](int first) { return Masks(rows, first + kCells * warp + lane % kCells, first < end); };
     const CellBuffer<kKind, kHeadSize, kCells> keys({args.k, sequence, rows.kv_head}, shared.warps[warp].cells[0]),
-        values({args.v, sequence, rows.kv_head}, shared.warps[warp].cells[1]);
+        values({args.v, sequence, rows.kv_head}, shared.warps[warp].cells[kBuffers - 1]);
     pdl_begin(args.mask_is_input && !args.rows);
     Masks masks = masks_at(start), next = masks_at(start + QueriesArgs::kTileCells);
     Column column = masks.column();
     pdl_wait();
     keys.request(column);
-    values.request(column);
+    kBuffers == 1 ? commit_copies() : values.request(column);
 
     const int tiles = ceil_div(rows.count, 8);
 #pragma unroll 1
@@ -94,7 +94,7 @@ __global__ void __launch_bounds__(32 * kCellWarps, 2) attend_queries(const __gri
     }
     __syncthreads();
 
-    WarpSums<kHeadSize, kCells, kRows, true> sums(shared, tiles);
+    WarpSums<kHeadSize, kCells, kRows, true, kBuffers> sums(shared, tiles);
 #pragma unroll 1
     for (int first = start; first < end; first += QueriesArgs::kTileCells) {
         const Masks later = masks_at(first + 2 * QueriesArgs::kTileCells);
@@ -110,12 +110,12 @@ __global__ void __launch_bounds__(32 * kCellWarps, 2) attend_queries(const __gri
             });
         }
         const Column following = next.column();
-        keys.request(following);
+        refill<kBuffers>(keys, following, values, column);
         values.land(column);
         if (visible) {
             sums.add(values);
         }
-        values.request(following);
+        refill<kBuffers>(values, following, keys, following);
         column = following;
         masks = next;
         next = later;
@@ -138,6 +138,12 @@ __global__ void __launch_bounds__(32 * kCellWarps, 2) attend_queries(const __gri
 
 void launch(const Queue & queue, const Grid & grid, const QueriesArgs & args) {
     with_head_size(args.head_size, [&](auto size) {
+        if constexpr (size > 256) {
+            if (QueriesArgs::room(size) > queue.device.shared_bytes) {
+                return launch_with<Shared<size, 1>, kSharedBytes>(queue, grid, attend_queries<Cells::expanded, size, 1>,
+                                                                  args);
+            }
+        }
         const auto kernel = args.reads_f16() ? attend_queries<Cells::f16, size> : attend_queries<Cells::expanded, size>;
         launch_with<Shared<size>, QueriesArgs::room(size)>(queue, grid, kernel, args);
     });

@@ -13,10 +13,11 @@ namespace flashrt::attention {
 constexpr int kCellWarps = 4;
 constexpr float kWeightGain = 16384.0f; // as kLowGain
 
-template <int kHeadSize, int kCells, int kRows>
+// With one buffer, K and V take turns in it.
+template <int kHeadSize, int kCells, int kRows, int kBuffers>
 struct MmaShared {
     union {
-        CellRows<Cells::f16, kHeadSize, kCells> cells[2];
+        CellRows<Cells::f16, kHeadSize, kCells> cells[kBuffers];
         float sums[kRows][kHeadSize + 4];
     } warps[kCellWarps];
     alignas(16) half queries[2][kRows][kHeadSize + 8]; // high and low
@@ -54,6 +55,18 @@ struct MmaShared {
         }
     }
 };
+
+// Requests `column` of a buffer that is done with. If it shares its place, the `other` gets its turn instead.
+template <int kBuffers, typename Buffer>
+__device__ __forceinline__ void refill(const Buffer & done, const Column & column, const Buffer & other,
+                                       const Column & others_column) {
+    if constexpr (kBuffers == 1) {
+        other.request(others_column);
+        commit_copies(); // so that it is the last request but one
+    } else {
+        done.request(column);
+    }
+}
 
 // The output for 16 of a head's values: values g and g + 8, of rows 2t and 2t + 1.
 template <bool kPrecise>
@@ -98,11 +111,11 @@ __device__ __forceinline__ float over_rows(float x, Combine combine) {
     return x;
 }
 
-template <int kHeadSize, int kCells, int kRows, bool kPrecise>
+template <int kHeadSize, int kCells, int kRows, bool kPrecise, int kBuffers>
 class WarpSums {
 public:
     // Only the first `tiles` tiles of rows are worked on.
-    __device__ __forceinline__ WarpSums(MmaShared<kHeadSize, kCells, kRows> & shared, int tiles)
+    __device__ __forceinline__ WarpSums(MmaShared<kHeadSize, kCells, kRows, kBuffers> & shared, int tiles)
         : shared_(shared), tiles_(tiles) {}
 
     // Turns keys into weights, and scales what was summed so far to their largest score. `masks_of(cell, row)` gives
@@ -242,7 +255,7 @@ private:
         }
     }
 
-    MmaShared<kHeadSize, kCells, kRows> & shared_;
+    MmaShared<kHeadSize, kCells, kRows, kBuffers> & shared_;
     int tiles_;
     Sums<kPrecise> sums_[kTiles][kHeadSize / 16];
     uint2 weights_[kTiles][kRuns][2]; // of each run of 16 cells, high and low
