@@ -20,6 +20,7 @@ from ggml_flashrt.host.tools import Command, cause
 DISABLE_ALL = "GGML_CUDA_FLASHRT_DISABLE"
 INVARIANT = "GGML_FLASHRT_INVARIANT"
 STAND_IN = "GGML_FLASHRT_AS"
+MMA_PREFILL = "GGML_FLASHRT_MMA_PREFILL"
 OFF_LIST = "GGML_FLASHRT_OFF"
 OVER_FP4 = "GGML_FLASHRT_OVER_FP4"
 AS_IF_TIMED = {OVER_FP4: "1"}  # for a check that must reach the windows which wait for a timing

@@ -5,8 +5,9 @@ from dataclasses import replace
 import pytest
 
 from ggml_flashrt.host.graph import H100, Gpu
+from ggml_flashrt.host.rig import MMA_PREFILL, OVER_FP4
 from ggml_flashrt.models.presets import PRESETS
-from ggml_flashrt.models.published import PUBLISHED
+from ggml_flashrt.models.published import ALL_PRESETS, PUBLISHED
 from kit.cases import PLAIN, Case
 from kit.matchings import form, full_counts, products_left, reasons, wide_counts
 
@@ -46,10 +47,21 @@ def test_published_files_keep_their_decode_windows_on_every_gpu(record, name):
             whole = graph.match(H100)
             assert whole.matches
             for arch, gpu in OTHERS.items():
-                # Attention with heads of 512 needs 192 KiB at one token, and 152 KiB in a batch.
-                fits = gpu.shared_bytes >= (192 if tokens == 1 else 152) << 10
-                kept = [match.window for match in whole.matches if fits or match.plan.get("head_size") != 512]
+                kept = [match.window for match in whole.matches]
                 assert [match.window for match in graph.match(gpu).matches] == kept, (arch, tokens)
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_on_request_other_gpus_get_hoppers_prefill_products(record, monkeypatch, name):
+    def products(matching):
+        return {index for found in matching.matches for index in found.span if matching.nodes[index].weight_bytes}
+
+    monkeypatch.setenv(OVER_FP4, "1")
+    with record(Case(ALL_PRESETS[f"{name}-tiny"]), 512) as graph:
+        on_hopper, by_default = products(graph.match(H100)), products(graph.match(OTHERS["sm_120"]))
+        monkeypatch.setenv(MMA_PREFILL, "1")
+        assert all(products(graph.match(gpu)) >= on_hopper for gpu in OTHERS.values())
+    assert on_hopper and not by_default
 
 
 @pytest.mark.parametrize("tokens", [1, 8])

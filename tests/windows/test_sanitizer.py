@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from ggml_flashrt.host.rig import MMA_PREFILL, STAND_IN
 from kit.cases import CACHE_TYPES, HEADS, MANY_EXPERTS, PLAIN, PUBLISHED, SHAPES, WIDE_HEADS, Case, with_cache
 from kit.fp8 import pretend_calibration
 from kit.judges import all_fired
@@ -57,6 +58,15 @@ def test_the_usual_kernels(sanitize, due, tool, cases):
     if tool == "racecheck":
         trials = [part for trial in trials for part in without_cublas(trial)]
     sanitize(tool, trials, lambda trial: due(trial.case, "", "b_", *["p_"] * (PREFILL in trial.steps), attention=True))
+
+
+@each_tool
+def test_the_kernels_of_a_gpu_with_99_kib(sanitize, host, tool):
+    """Prefill on mma.sync, and heads of 512 with one buffer."""
+    cases = {"gpt-oss-20b": PUBLISHED["gpt-oss-20b"], "256-and-512": WIDE_HEADS["256-and-512"]}
+    variables = {MMA_PREFILL: "1"} | ({STAND_IN: "120"} if host.on_hopper else {})
+    trials = [Trial(name, case, STEPS) for name, case in cases.items()]
+    sanitize(tool, trials, lambda _trial: ["p_qkv", "attn", "b_attn"], variables)
 
 
 @each_tool

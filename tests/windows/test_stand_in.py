@@ -4,7 +4,9 @@ import pytest
 
 from ggml_flashrt.checks.reference_runs import REFERENCE_ON
 from ggml_flashrt.doctor.cards import find_card
-from kit.cases import CACHE_TYPES, PLAIN, PUBLISHED, with_cache
+from ggml_flashrt.host.rig import MMA_PREFILL
+from kit.cases import CACHE_TYPES, PLAIN, PUBLISHED, WIDE_HEADS, with_cache
+from kit.formats import SIZES, VALUES, windows_due
 from kit.judges import agrees_with_reference, all_fired, same_bits
 from kit.trials import Trial, across, prompt
 
@@ -29,7 +31,7 @@ def test_the_matchers_take_what_they_would_on_that_card(match, monkeypatch, arch
 
     own, there = windows(), windows(gpu=find_card(CARDS[arch]).gpu)
     monkeypatch.setenv("GGML_FLASHRT_AS", arch)
-    assert windows() == there != own
+    assert windows() == there and (there == own) == (tokens == 1)
 
 
 @pytest.mark.gpu
@@ -48,6 +50,38 @@ def test_a_batch_has_no_bad_value(runner, verdict, due, variables):
     for trial, ours in zip(trials, runner.flashrt(trials, REFERENCE_ON | variables), strict=True):
         if verdict.finished(trial.name, ours):
             verdict.add(trial.name, agrees_with_reference(ours, due(trial.case, "b_")))
+    verdict.conclude()
+
+
+@pytest.mark.gpu
+def test_heads_of_512_keep_their_attention(runner, verdict, variables):
+    """K and V then take turns in shared memory. After 600 tokens a split has several tiles."""
+    wide = WIDE_HEADS["256-and-512"]
+    cases = {"f16": wide} | {kind: with_cache(wide, *CACHE_TYPES[kind]) for kind in ("q8_0", "bf16")}
+    lone = [Trial(name, case, [prompt(600, keep=False), *[prompt(1)] * 4]) for name, case in cases.items()]
+    exact = variables | {"GGML_FLASHRT_NO_BATCHED": "1", "GGML_CUDA_DISABLE_GRAPHS": "1"}
+    for trial, stock, ours in zip(lone, *runner.both(lone, lone, exact), strict=True):
+        if verdict.finished(trial.name, stock, ours):
+            verdict.add(trial.name, same_bits(stock.rows, ours.rows))
+            assert ours.fired["attn"] == 4 * wide.preset.layers
+    drafts = [
+        Trial(name, case, [across(range(2), 300, keep=False), across(range(2), 2)]) for name, case in cases.items()
+    ]
+    for trial, ours in zip(drafts, runner.flashrt(drafts, REFERENCE_ON | variables), strict=True):
+        if verdict.finished(trial.name, ours):
+            verdict.add(trial.name, agrees_with_reference(ours, ["b_attn"]))
+            assert ours.fired["b_attn"] == wide.preset.layers
+    verdict.conclude()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("cases", [SIZES, VALUES], ids=["sizes", "values"])
+def test_prefill_on_mma_sync_has_no_bad_value(runner, verdict, variables, cases):
+    """300 tokens make two whole tiles of columns and a short one."""
+    trials = [Trial(name, case, [prompt(300)]) for name, case in cases.items() if windows_due(case, 300)]
+    for trial, ours in zip(trials, runner.flashrt(trials, REFERENCE_ON | variables | {MMA_PREFILL: "1"}), strict=True):
+        if verdict.finished(trial.name, ours):
+            verdict.add(trial.name, agrees_with_reference(ours, windows_due(trial.case, 300), trial.case.worst))
     verdict.conclude()
 
 

@@ -33,7 +33,8 @@ struct Device {
     size_t shared_bytes; // most shared memory that one block may ask for
     bool wgmma;          // it is a Hopper, and the overlay was compiled for sm_90a
     Tuning tuning;
-    int ordinal = 0; // CUDA's number for it
+    int ordinal = 0;          // CUDA's number for it
+    bool mma_prefill = false; // without wgmma, prefill products run on mma.sync
 };
 
 // Where kernels go.

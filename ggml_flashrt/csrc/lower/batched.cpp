@@ -76,7 +76,11 @@ static void multiply(Lowering & to, MatmulArgs all) {
             }
         }
         if (count) {
-            is_wide(all.tokens) ? void(to.add(WideArgs{{args}})) : void(to.add(NarrowArgs{args}));
+            if (is_wide(all.tokens) && !to.device.wgmma && to.device.mma_prefill) {
+                to.add(TiledArgs{args});
+            } else {
+                is_wide(all.tokens) ? void(to.add(WideArgs{{args}})) : void(to.add(NarrowArgs{args}));
+            }
             all.follows_matmul = all.beside_matmul = true;
         }
     }

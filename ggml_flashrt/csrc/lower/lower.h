@@ -8,6 +8,7 @@
 #include "kernels/matmul/exact.h"
 #include "kernels/matmul/fp8.h"
 #include "kernels/matmul/narrow.h"
+#include "kernels/matmul/tiled.h"
 #include "kernels/matvec/matvec.h"
 #include "kernels/moe/ffn.h"
 #include "kernels/recurrent/recurrent.h"
@@ -23,11 +24,13 @@ namespace flashrt {
 using KernelArgs =
     std::variant<one_token::PrepareArgs, one_token::MatvecArgs, one_token::RouterArgs, one_token::GluArgs,
                  one_token::DownArgs, tiles::MatvecArgs, tiles::GluArgs, tiles::DownArgs, ZeroArgs, batched::LogitsArgs,
-                 batched::StageArgs, batched::NarrowArgs, batched::WideArgs, batched::CombineArgs, exact::QuantizeArgs,
-                 exact::MatmulArgs, fp8::CopyArgs, fp8::MatmulArgs, ExactHeadsArgs, BatchedHeadsArgs,
-                 attention::LoneQueryArgs, attention::LongQuantsArgs, attention::LoneJoinArgs, attention::SplitArgs, attention::QueriesArgs,
-                 attention::JoinArgs, attention::ListArgs, attention::PrefillArgs, attention::ExactPrefillArgs,
-                 ProgramArgs, recurrent::SaveArgs, recurrent::ShortArgs, recurrent::ConvolveArgs, recurrent::ScanArgs, recurrent::FoldArgs, recurrent::ChunkScanArgs>;
+                 batched::StageArgs, batched::NarrowArgs, batched::WideArgs, batched::TiledArgs, batched::CombineArgs,
+                 exact::QuantizeArgs, exact::MatmulArgs, fp8::CopyArgs, fp8::MatmulArgs, ExactHeadsArgs,
+                 BatchedHeadsArgs, attention::LoneQueryArgs, attention::LongQuantsArgs, attention::LoneJoinArgs,
+                 attention::SplitArgs, attention::QueriesArgs, attention::JoinArgs, attention::ListArgs,
+                 attention::PrefillArgs, attention::ExactPrefillArgs, ProgramArgs, recurrent::SaveArgs,
+                 recurrent::ShortArgs, recurrent::ConvolveArgs, recurrent::ScanArgs, recurrent::FoldArgs,
+                 recurrent::ChunkScanArgs>;
 
 struct Step {
     Grid grid;

@@ -71,6 +71,7 @@ flashrt_context * flashrt_create(int cuda_device, flashrt_host host) {
     }
     device = device_to_act_as(device);
     device.ordinal = cuda_device;
+    device.mma_prefill = Switches().mma_prefill;
     return new flashrt_context{host, device};
 }
 

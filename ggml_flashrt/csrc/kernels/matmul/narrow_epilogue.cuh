@@ -1,6 +1,7 @@
 // From a product's raw sums to its outputs.
 #pragma once
 
+#include "kernels/matmul/matmul.h"
 #include "kernels/matmul/staging.cuh"
 #include "kernels/rows/epilogue.cuh"
 
@@ -28,9 +29,10 @@ public:
           scale_(Terms::scale_of(product.matrix, expert + threadIdx.y)),
           up_scale_(Terms::scale_of(product.up, expert + threadIdx.y)) {}
 
-    // `column` is the token or the pair. `up` counts only for a GLU.
+    // `column` is the token or the pair. `up` counts only for a GLU. Four rows may be staged in the `wide` order.
     template <int kRows>
-    __device__ __forceinline__ void store(int column, int row, Span<kRows> span, Span<kRows> up) const {
+    __device__ __forceinline__ void store(int column, int row, Span<kRows> span, Span<kRows> up,
+                                          bool wide = false) const {
         const Merge & merge = product_.merge;
         const Activator activate(product_.activation);
         const int rows = product_.matrix.rows;
@@ -51,7 +53,7 @@ public:
         if (product_.staged) {
             Bf16 * staged = product_.staged + size_t(column) * staged_width(rows);
             if constexpr (kRows == 4) {
-                store_staged(staged, row, bit_cast<float4>(span), false);
+                store_staged(staged, row, bit_cast<float4>(span), wide);
             } else {
                 staged[staged_position(row)] = bit_cast<Bf16>(__float2bfloat16(span.values[0]));
             }
