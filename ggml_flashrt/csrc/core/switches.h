@@ -33,6 +33,7 @@ struct Switches {
     bool debug = switch_on("GGML_FLASHRT_DEBUG");
     bool stats = switch_on("FRT_STATS");
     int most_attention_sequences = switch_number("FRT_B_ATTN_MAX_SEQ", 128);
+    int most_bf16_tokens = switch_number("FRT_BF16_MAX_TOKENS", 0); // 0 leaves it to the GPU's tuning
     bool pdl = switch_number("GGML_CUDA_PDL", 1) != 0;
 };
 

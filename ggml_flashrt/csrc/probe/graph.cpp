@@ -150,7 +150,7 @@ PROBE_API const char * frt_graph_match(frt_graph * graph, int compute_capability
         if (index <= covered || !computes(node)) {
             continue;
         }
-        Site site{cgraph, index, standing_in(device, switches.stand_in).value_or(device)};
+        Site site{cgraph, index, tuned(standing_in(device, switches.stand_in).value_or(device), switches)};
         site.stock_splitting = [](Tensor, const AttentionPlan & args) {
             const auto lone = args.head_size > 128 ? Splitting::mma_f16 : Splitting::vector;
             return Splitting{args.queries == 1 ? lone : Splitting::mma_rows, 1, 8};

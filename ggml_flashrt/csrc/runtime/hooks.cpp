@@ -58,7 +58,7 @@ flashrt_context * flashrt_create(int cuda_device, flashrt_host host) {
     if (Switches().disable || device.compute_capability < 80) {
         return nullptr;
     }
-    device = device_to_act_as(device);
+    device = tuned(device_to_act_as(device), Switches());
     device.ordinal = cuda_device;
     return new flashrt_context{host, device};
 }

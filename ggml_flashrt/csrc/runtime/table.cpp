@@ -88,6 +88,13 @@ const std::vector<Window> & window_table() {
     return table;
 }
 
+Device tuned(Device device, const Switches & switches) {
+    if (switches.most_bf16_tokens > 0) {
+        device.tuning.most_bf16_tokens = switches.most_bf16_tokens;
+    }
+    return device;
+}
+
 Matcher::Matcher(const Switches & switches)
     : most_attention_sequences_(switches.most_attention_sequences), least_fp8_tokens_(switches.least_fp8_tokens),
       invariant_(switches.invariant) {

@@ -23,6 +23,9 @@ struct Window {
     bool fp8, opt_in;
 };
 
+// With the tuning that the switches replace.
+Device tuned(Device device, const Switches & switches);
+
 // Wide windows first, since the first match wins.
 const std::vector<Window> & window_table();
 
