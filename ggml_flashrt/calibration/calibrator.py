@@ -1,7 +1,10 @@
 """Calibrating one model, through the cache."""
 
-from collections.abc import Iterable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Generic, TypeVar
 
 from gguf import Keys
 
@@ -20,9 +23,89 @@ PERCENTILE = 99.9
 MAX_SAMPLES = 256
 HELD_OUT_SAMPLES = 4
 
+Item = TypeVar("Item")
 
-class Calibrator:
-    """Holds a model's latest `calibration`, which is also in the file `path`.
+
+@dataclass(frozen=True)
+class Job:
+    """What the cache knows a request by, and how to carry it out at a miss."""
+
+    samples: int
+    data_hash: str
+    held_out_hash: str
+    run: Callable[[Key, bool, float | None], Calibration]  # of the key, `verbose` and `keep`
+    reference_hash: str | None = None
+
+
+class BaseCalibrator(ABC, Generic[Item]):
+    """Holds a model's latest `calibration`, which is also in the file `path`. An `Item` is one sample."""
+
+    def __init__(self, model: Model, sequence_length: int, folder: Path | None, awaits_input: bool) -> None:
+        self._model = model
+        self._hash = store.checkpoint_hash(model)
+        self._length = sequence_length
+        self._awaits_input = awaits_input
+        self.path = store.cache_file(folder, self._hash, sequence_length)
+        self.calibration: Calibration | None = None
+        self.from_cache = False
+
+    def calibrate(
+        self,
+        samples: Iterable[Item] | None = None,
+        percentile: float = PERCENTILE,
+        max_samples: int = MAX_SAMPLES,
+        verbose: bool = False,
+        recalibrate: bool = False,
+        held_out: Iterable[Item] | None = None,
+        keep: float | None = None,
+    ) -> Calibration:
+        """Calibrate on the first `max_samples` samples, or on a built-in one if `samples` is None.
+
+        The outputs with and without FP8 are compared on `held_out`.
+        `verbose` prints the spread of the samples' maxima. The cache does not hold those, so it measures anew.
+        `keep` is the share of the work to keep in 16 bits, from 0 to 1, in place of the share that the cosine needs.
+        """
+        if not 0 <= percentile <= 100:
+            raise UserError(f"the percentile is {percentile}; give one from 0 to 100.")
+        if max_samples < 1:
+            raise UserError(f"max_samples is {max_samples}; give 1 or more.")
+        if keep is not None and not 0 <= keep <= 1:
+            raise UserError(f"the share to keep is {keep}; give one from 0 to 1.")
+        job = self._prepare(samples, max_samples, held_out)
+        data_hash = job.data_hash if keep is None else f"{job.data_hash} keep {keep:g}"
+        share = float(percentile) if job.samples > 1 else None
+        key = Key(self._hash, self._length, data_hash, job.samples, share, job.held_out_hash, job.reference_hash)
+        cached = calibration = None if recalibrate or verbose else store.load(self.path, key)
+        if calibration is None:
+            store.prepare(self.path)
+            _warn_of_too_few_samples(key)
+            calibration = job.run(key, verbose, keep)
+            store.save(self.path, calibration)
+        self.calibration, self.from_cache = calibration, cached is not None
+        self._awaits_input &= samples is None
+        return calibration
+
+    calibrate_with_real_data = calibrate
+
+    def calibration_for(self, sample: Item) -> Calibration:
+        """The scales to run a real input with. If one is awaited, the first replaces the built-in sample."""
+        if self._awaits_input:
+            return self.calibrate([sample])
+        return self.calibration or self.calibrate()
+
+    @property
+    def precision_spec(self) -> dict[str, spec.TensorSpec]:
+        if self.calibration is None:
+            raise UserError("the model has no scales yet; call calibrate first.")
+        return spec.precision_spec(self.calibration, self._model)
+
+    @abstractmethod
+    def _prepare(self, samples: Iterable[Item] | None, limit: int, held_out: Iterable[Item] | None) -> Job:
+        """Check the samples, and run nothing yet."""
+
+
+class Calibrator(BaseCalibrator[Sample]):
+    """Of a language model. Without `held_out`, the logits are compared on built-in text.
 
     `reference` is the 16-bit original of a quantized model, to compare the logits with as well.
     """
@@ -38,77 +121,25 @@ class Calibrator:
     ) -> None:
         if sequence_length < 1:
             raise UserError(f"the sequence length is {sequence_length}; give 1 or more.")
-        self._model = check_sound_model(Path(model))
+        super().__init__(check_sound_model(Path(model)), sequence_length, folder, recalibrate_on_first_input)
         self._reference = None if reference is None else _check_reference(Path(reference), self._model)
-        self._hash = store.checkpoint_hash(self._model)
-        self._length = sequence_length
         self._request = request
-        self._awaits_input = recalibrate_on_first_input
-        self.path = store.cache_file(folder, self._hash, sequence_length)
-        self.calibration: Calibration | None = None
-        self.from_cache = False
         self.is_quantized = bool(self._model.quantized_types)
 
-    def calibrate(
-        self,
-        samples: Iterable[Sample] | None = None,
-        percentile: float = PERCENTILE,
-        max_samples: int = MAX_SAMPLES,
-        verbose: bool = False,
-        recalibrate: bool = False,
-        held_out: Iterable[Sample] | None = None,
-    ) -> Calibration:
-        """Calibrate on the first `max_samples` samples, or on a built-in prompt if `samples` is None.
-
-        The logits are compared on `held_out`, or else on built-in text.
-        `verbose` prints the spread of the samples' maxima. The cache does not hold those, so it measures anew.
-        """
-        if not 0 <= percentile <= 100:
-            raise UserError(f"the percentile is {percentile}; give one from 0 to 100.")
-        if max_samples < 1:
-            raise UserError(f"max_samples is {max_samples}; give 1 or more.")
+    def _prepare(self, samples: Iterable[Sample] | None, limit: int, held_out: Iterable[Sample] | None) -> Job:
         source = stratified_samples([mixed_text()], 1, self._length) if samples is None else samples
-        taken = take_samples(source, max_samples)
+        taken = take_samples(source, limit)
         if held_out is None:
             held_out = stratified_samples([mixed_text()], HELD_OUT_SAMPLES, self._length, excluded=taken)
         unseen = take_samples(held_out, MAX_SAMPLES, "held-out sample")
-        key = Key(
-            self._hash,
-            self._length,
-            store.json_hash(taken),
-            len(taken),
-            float(percentile) if len(taken) > 1 else None,
-            store.json_hash(unseen),
-            store.checkpoint_hash(self._reference) if self._reference else None,
-        )
-        cached = None if recalibrate or verbose else store.load(self.path, key)
-        self.calibration = cached or self._measure(key, taken, unseen, verbose)
-        self.from_cache = cached is not None
-        self._awaits_input &= samples is None
-        return self.calibration
 
-    calibrate_with_real_data = calibrate
+        def run(key: Key, verbose: bool, keep: float | None) -> Calibration:
+            from ggml_flashrt.calibration.procedure import calibrate_anew  # a cache hit has no time for its imports
 
-    def calibration_for(self, sample: Sample) -> Calibration:
-        """The scales to run a real input with. With `recalibrate_on_first_input`, the first replaces the prompt."""
-        if self._awaits_input:
-            return self.calibrate([sample])
-        return self.calibration or self.calibrate()
+            return calibrate_anew(self._request, self._model, self._reference, key, taken, unseen, verbose, keep)
 
-    @property
-    def precision_spec(self) -> dict[str, spec.TensorSpec]:
-        if self.calibration is None:
-            raise UserError("the model has no scales yet; call calibrate first.")
-        return spec.precision_spec(self.calibration, self._model)
-
-    def _measure(self, key: Key, samples: list[Sample], held_out: list[Sample], verbose: bool) -> Calibration:
-        from ggml_flashrt.calibration.procedure import calibrate_anew  # a cache hit has no time for its imports
-
-        store.prepare(self.path)
-        _warn_of_too_few_samples(key)
-        calibration = calibrate_anew(self._request, self._model, self._reference, key, samples, held_out, verbose)
-        store.save(self.path, calibration)
-        return calibration
+        reference_hash = store.checkpoint_hash(self._reference) if self._reference else None
+        return Job(len(taken), store.json_hash(taken), store.json_hash(unseen), run, reference_hash)
 
 
 def _check_reference(path: Path, model: Model) -> Model:

@@ -18,13 +18,15 @@ MODEL_TO_REFERENCE = "model_to_reference"
 
 @dataclass(frozen=True)
 class Fidelity:
+    """A policy's cosines are those of its action dimensions, and it lacks the figures that only logits have."""
+
     positions: int
     cosine: float  # the mean over positions
     least_cosine: float
-    centered_cosine: float  # the mean, after each row loses its own mean, which softmax ignores
+    centered_cosine: float | None  # the mean, after each row loses its own mean, which softmax ignores
     largest_difference: float
-    kl_divergence: float  # the mean
-    same_top_token: float  # the share of positions
+    kl_divergence: float | None  # the mean
+    same_top_token: float | None  # the share of positions
 
 
 def cosines(reference: np.ndarray, logits: np.ndarray) -> np.ndarray:

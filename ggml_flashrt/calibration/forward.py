@@ -22,6 +22,7 @@ from ggml_flashrt.host.probe import Probe
 from ggml_flashrt.models.inspect import Model
 
 Tokens = Sequence[int]
+Steps = Iterator[np.ndarray]  # the logits of each step of each text, which are valid until the next
 Item = TypeVar("Item")
 
 FEW_TOKENS = 4
@@ -44,19 +45,25 @@ class Runner:
         return texts
 
     @contextmanager
-    def steps(self, tokens: Tokens, fp8_file: Path | None = None, **settings: object) -> Iterator[Iterator[np.ndarray]]:
-        """The logits of each step, which are valid until the next. `fp8_file` turns the FP8 windows on."""
-        sizes = {"n_ctx": max(len(tokens), STEP), "n_batch": STEP, "n_ubatch": STEP}
+    def steps(self, texts: Sequence[Tokens], fp8_file: Path | None = None, **settings: object) -> Iterator[Steps]:
+        """The texts share one context, as making one can take longer than a text. `fp8_file` turns FP8 windows on."""
+
+        def run(context: binding.Context) -> Steps:
+            for tokens in texts:
+                context.clear()
+                yield from map(context.decode, batches(tokens, STEP))
+
+        sizes = {"n_ctx": max(STEP, *map(len, texts)), "n_batch": STEP, "n_ubatch": STEP}
         with ExitStack() as stack:
             with patch.dict(os.environ, FRT_FP8=str(fp8_file or 0), FRT_FP8_MIN_TOKENS="2"):
                 context = stack.enter_context(
                     self.loaded.context(**sizes, n_threads=THREADS, n_threads_batch=THREADS, **settings)
                 )
-            yield map(context.decode, batches(tokens, STEP))
+            yield run(context)
 
     def require_varied_logits(self, tokens: Tokens) -> None:
         """Constant ones would have a cosine of 1 with any scales."""
-        with self.steps(tokens[:FEW_TOKENS]) as steps:
+        with self.steps([tokens[:FEW_TOKENS]]) as steps:
             require_varied(next(steps), self.path)
 
     def callback(self, name: str, state: ctypes.Structure) -> dict[str, Any]:
@@ -71,6 +78,10 @@ def open_runner(builds: Builds, model: Model) -> Iterator[Runner]:
     # The emulation reads the weights, which it cannot do once the CPU backend has repacked them.
     with binding.load_model(llama, model.files[0], use_extra_bufts=False) as loaded:
         yield Runner(loaded, Probe(builds.probe), model.files[0])
+
+
+def step_count(texts: Sequence[Tokens]) -> int:
+    return sum(-(-len(tokens) // STEP) for tokens in texts)
 
 
 def progress(items: Sequence[Item], job: str) -> Iterable[Item]:

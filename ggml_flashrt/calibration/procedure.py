@@ -1,22 +1,20 @@
 """A whole calibration: the scales, the products to keep in 16 bits, and the logits on held-out text."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from functools import partial
 
 import numpy as np
 
 from ggml_flashrt.calibration import fidelity
 from ggml_flashrt.calibration.emulation import Emulator, WindowEmulator
-from ggml_flashrt.calibration.forward import THREADS, Runner, Tokens, open_runner, progress
-from ggml_flashrt.calibration.measure import fingerprint, watch_products, weight_amax
+from ggml_flashrt.calibration.forward import THREADS, Runner, Tokens, open_runner, progress, step_count
+from ggml_flashrt.calibration.measure import find_scales, watch_products
 from ggml_flashrt.calibration.samples import Sample
-from ggml_flashrt.calibration.scales import Calibration, Key, reduce_maxima, scale_of
-from ggml_flashrt.calibration.selection import choose_kept, covered_shares
-from ggml_flashrt.calibration.spec import format_spread
-from ggml_flashrt.console import notice
+from ggml_flashrt.calibration.scales import Calibration, Key, scale_of
+from ggml_flashrt.calibration.selection import fp8_share
+from ggml_flashrt.calibration.text_choice import choose_on_texts, covered_units, trial_texts
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.host.binding import captured_log, load_binding
 from ggml_flashrt.host.build import BuildRequest, ensure_builds
@@ -33,6 +31,7 @@ def calibrate_anew(
     samples: Sequence[Sample],
     held_out: Sequence[Sample],
     verbose: bool,
+    keep: float | None,
 ) -> Calibration:
     builds = ensure_builds(request)
     with ExitStack() as stack:
@@ -46,30 +45,23 @@ def calibrate_anew(
             each.require_varied_logits(seen[0])
 
         products = watch_products(runner, model, seen)
-        percentile = 100 if key.percentile is None else key.percentile
-        if verbose:
-            notice(format_spread({name: product.maxima for name, product in products.items()}, percentile))
-        inputs = {name: scale_of(reduce_maxima(product.maxima, percentile)) for name, product in products.items()}
-        tensors = [product.weight for product in products.values()]
-        with ThreadPoolExecutor(THREADS) as pool:
-            maxima = pool.map(partial(weight_amax, runner.probe), tensors)
-            weights = dict(zip(products, map(scale_of, maxima), strict=True))
-        fingerprints = {tensor.name: fingerprint(runner.probe, tensor) for tensor in tensors}
+        inputs, weights, fingerprints = find_scales(runner.probe, products, key.percentile, verbose)
 
-        shares = covered_shares(products)
-        scales = {name: (inputs[name], weights[name]) for name in shares}
-        emulator = (
-            WindowEmulator(builds, runner, scales, fingerprints, log)
-            if builds.on_hopper
-            else Emulator(builds, runner, scales)
-        )
-        kept = choose_kept(emulator, shares, seen)
-        in_fp8 = [name for name in shares if name not in kept]
-        emulator.saturated.clear()
-        figures = _compare(emulator, original, unseen, in_fp8)
+        def emulator_with(input_scales: Mapping[str, float]) -> Emulator:
+            scales = {name: (scale, weights[name]) for name, scale in input_scales.items()}
+            if builds.on_hopper:
+                return WindowEmulator(builds, runner, scales, fingerprints, log)
+            return Emulator(builds, runner, scales)
 
-    not_covered = [name for name in products if name not in shares]
-    share = sum(shares[name] for name in in_fp8)
+        units, texts = covered_units(products), trial_texts(runner, seen)
+        watched = watch_products(runner, model, texts, "built-in text")
+        own_scales = {name: scale_of(max(watched[name].maxima)) for unit in units for name in unit.names}
+        kept = choose_on_texts(emulator_with(own_scales), units, texts, keep)
+        emulator = emulator_with(inputs)
+        figures = _compare(emulator, original, unseen, [name for name in own_scales if name not in kept])
+
+    not_covered = [name for name in products if name not in own_scales]
+    share = fp8_share(units, kept)
     return Calibration(key, inputs, weights, fingerprints, kept, not_covered, share, dict(emulator.saturated), figures)
 
 
@@ -93,13 +85,12 @@ def _compare(
             pieces = (np.split(rows, range(ROWS_A_PIECE, len(rows), ROWS_A_PIECE)) for rows in logits)
             return np.concatenate(list(pool.map(fidelity.position_figures, *pieces)), axis=1)
 
-    for tokens in progress(texts, "Comparing logits"):
-        with ExitStack() as stack:
-            runs = [emulator.steps(tokens, in_fp8), emulator.steps(tokens)]
-            runs += [original.steps(tokens)] if original else []
-            for fp8, plain, *references in zip(*map(stack.enter_context, runs), strict=True):
-                figures[fidelity.FP8_TO_MODEL].append(measure(plain, fp8))
-                for reference in references:
-                    figures[fidelity.FP8_TO_REFERENCE].append(measure(reference, fp8))
-                    figures[fidelity.MODEL_TO_REFERENCE].append(measure(reference, plain))
+    with ExitStack() as stack:
+        runs = [emulator.steps(texts), *([original.steps(texts)] if original else []), emulator.steps(texts, in_fp8)]
+        count = progress(range(step_count(texts)), "Comparing logits")
+        for plain, *references, fp8, _ in zip(*map(stack.enter_context, runs), count, strict=True):
+            figures[fidelity.FP8_TO_MODEL].append(measure(plain, fp8))
+            for reference in references:
+                figures[fidelity.FP8_TO_REFERENCE].append(measure(reference, fp8))
+                figures[fidelity.MODEL_TO_REFERENCE].append(measure(reference, plain))
     return {comparison: fidelity.summarize(steps) for comparison, steps in figures.items()}

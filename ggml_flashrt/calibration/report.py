@@ -32,7 +32,7 @@ def report_lines(calibration: Calibration, held_out_source: str) -> Iterator[str
 
 def shortfalls(calibration: Calibration) -> Iterator[str]:
     if calibration.fidelity[fidelity.FP8_TO_MODEL].cosine < fidelity.TARGET_COSINE:
-        yield f"the cosine is below {fidelity.TARGET_COSINE}; try more samples, of text like the held-out text."
+        yield f"the cosine is below {fidelity.TARGET_COSINE}; try more samples, like the held-out ones, or --keep."
     if calibration.fp8_share < fidelity.TARGET_SHARE:
         yield f"under {fidelity.TARGET_SHARE:.0%} of the work is in FP8, so this model would gain less from it."
 

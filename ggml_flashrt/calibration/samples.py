@@ -48,16 +48,20 @@ def stratified_samples(
     """`count` pieces, evenly spaced in evenly spread documents; fewer only if the documents have no more."""
     size = sequence_length * PIECE_CHARACTERS_A_TOKEN
     cut = [pieces for document in documents if (pieces := _pieces(document, size, excluded))]
-    if count >= sum(map(len, cut)):
-        return [piece for pieces in cut for piece in pieces]
-    longest = max(map(len, cut))
-    strata = min(len(cut), max(count // 2, 3, count // longest), count)
-    while strata < len(cut) and sum(map(len, spread(cut, strata))) < count:
-        strata += 1  # short documents cannot fill their shares
-    chosen = spread(cut, strata)
-    turns = (index for turn in range(longest) for index, pieces in enumerate(chosen) if turn < len(pieces))
+    return [cut[document][piece] for document, piece in stratify([len(pieces) for pieces in cut], count)]
+
+
+def stratify(lengths: Sequence[int], count: int) -> list[tuple[int, int]]:
+    """`count` places, as a group's index and a position in it. The groups have `lengths`, none of which is 0."""
+    if count >= sum(lengths):
+        return [(group, position) for group, length in enumerate(lengths) for position in range(length)]
+    strata = min(len(lengths), max(count // 2, 3, count // max(lengths)), count)
+    while strata < len(lengths) and sum(spread(lengths, strata)) < count:
+        strata += 1  # short groups cannot fill their shares
+    chosen = spread(range(len(lengths)), strata)
+    turns = (group for turn in range(max(lengths)) for group in chosen if turn < lengths[group])
     taken = Counter(islice(turns, count))
-    return [piece for index, pieces in enumerate(chosen) for piece in spread(pieces, taken[index])]
+    return [(group, position) for group in chosen for position in spread(range(lengths[group]), taken[group])]
 
 
 def _pieces(document: str, size: int, excluded: Container[Sample]) -> list[str]:

@@ -14,12 +14,12 @@ from ggml_flashrt.host.builds import Builds
 from ggml_flashrt.models.inspect import Model
 
 
-def require_calibration(path: Path, model: Model) -> Calibration:
+def require_calibration(path: Path, model: Model, command: str = "calibrate") -> Calibration:
     calibration = store.read(path)
     if calibration is None:
-        raise UserError(f"{path} is missing, damaged or of another version; run `ggml-flashrt calibrate` again.")
+        raise UserError(f"{path} is missing, damaged or of another version; run `ggml-flashrt {command}` again.")
     if calibration.key.checkpoint_hash != store.checkpoint_hash(model):
-        raise UserError(f"{path} is a calibration for another model; run `ggml-flashrt calibrate -m {model.files[0]}`.")
+        raise UserError(f"{path} is a calibration for another model; run `ggml-flashrt {command} -m {model.files[0]}`.")
     return calibration
 
 

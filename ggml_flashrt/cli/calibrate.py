@@ -9,11 +9,35 @@ from ggml_flashrt.calibration.report import report_lines, shortfalls
 from ggml_flashrt.calibration.samples import read_documents, stratified_samples
 from ggml_flashrt.calibration.spec import format_spec
 from ggml_flashrt.calibration.store import DEFAULT_FOLDER, FOLDER_VARIABLE
-from ggml_flashrt.cli.options import PATH, POSITIVE, build_options
+from ggml_flashrt.cli.options import PATH, POSITIVE, Callback, build_options
 from ggml_flashrt.console import notice
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.host.build import BuildRequest
 from ggml_flashrt.text import mixed_text
+
+
+def scale_options(command: Callback) -> Callback:
+    """Those that `policy calibrate` has too."""
+    options = (
+        click.option(
+            "--percentile", type=float, default=PERCENTILE, help="Of the samples' maxima; 100 is the largest."
+        ),
+        click.option("--keep", type=float, metavar="SHARE", help="Keep the worst 0 to 1 of the work in 16 bits."),
+        click.option(
+            "--folder",
+            type=PATH,
+            metavar="DIR",
+            help=f"Keep the scales here, not in ${FOLDER_VARIABLE} or {DEFAULT_FOLDER}.",
+        ),
+        click.option("--recalibrate", is_flag=True, help="Measure even if the scales are in the cache."),
+        click.option("--table", is_flag=True, help="Print each tensor's scale."),
+        click.option(
+            "-v", "--verbose", is_flag=True, help="Measure anew, and show the spread of the samples at each input."
+        ),
+    )
+    for option in reversed(options):
+        command = option(command)
+    return command
 
 
 @click.command(context_settings={"show_default": True})
@@ -28,7 +52,6 @@ from ggml_flashrt.text import mixed_text
     help="A text file, or JSON Lines (.jsonl). May be repeated. Without it, a built-in prompt is used.",
 )
 @click.option("-n", "--samples", type=POSITIVE, default=8, metavar="N", help="How many pieces of the files to run.")
-@click.option("--percentile", type=float, default=PERCENTILE, help="Of the samples' maxima; 100 is the largest.")
 @click.option("--sequence-length", type=POSITIVE, default=SEQUENCE_LENGTH, metavar="N", help="Most tokens in a sample.")
 @click.option(
     "--held-out",
@@ -46,12 +69,7 @@ from ggml_flashrt.text import mixed_text
     help="How many pieces to compare the logits on.",
 )
 @click.option("--reference", type=PATH, metavar="MODEL", help="Also compare with this 16-bit original of the model.")
-@click.option(
-    "--folder", type=PATH, metavar="DIR", help=f"Keep the scales here, not in ${FOLDER_VARIABLE} or {DEFAULT_FOLDER}."
-)
-@click.option("--recalibrate", is_flag=True, help="Measure even if the scales are in the cache.")
-@click.option("--table", is_flag=True, help="Print each tensor's scale.")
-@click.option("-v", "--verbose", is_flag=True, help="Measure anew, and show the spread of the samples at each input.")
+@scale_options
 @build_options
 def calibrate(
     request: BuildRequest,
@@ -59,6 +77,7 @@ def calibrate(
     files: tuple[Path, ...],
     samples: int,
     percentile: float,
+    keep: float | None,
     sequence_length: int,
     held_out_files: tuple[Path, ...],
     held_out_samples: int,
@@ -84,7 +103,7 @@ def calibrate(
             raise UserError(f"all of {source} is among the samples; give --held-out other text.")
         source = "the built-in text"
         unseen = stratified_samples([mixed_text()], held_out_samples, sequence_length, pieces)
-    calibration = calibrator.calibrate(pieces, percentile, samples, verbose, recalibrate, unseen)
+    calibration = calibrator.calibrate(pieces, percentile, samples, verbose, recalibrate, unseen, keep)
     if table:
         click.echo(format_spec(calibrator.precision_spec) + "\n")
     count = calibration.key.samples

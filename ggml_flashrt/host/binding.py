@@ -65,9 +65,10 @@ class Model:
         self.handle = handle
         self._vocab = llama.llama_model_get_vocab(handle)
         self.n_vocab: int = llama.llama_vocab_n_tokens(self._vocab)
+        self.has_tokenizer: bool = llama.llama_vocab_type(self._vocab) != llama.LLAMA_VOCAB_TYPE_NONE
 
     def tokenize(self, text: str) -> list[int]:
-        if self.llama.llama_vocab_type(self._vocab) == self.llama.LLAMA_VOCAB_TYPE_NONE:
+        if not self.has_tokenizer:
             raise UserError("the model has no tokenizer; use a GGUF that accepts text.")
         data = text.encode()
         room = -self.llama.llama_tokenize(self._vocab, data, len(data), None, 0, True, False)
@@ -99,6 +100,11 @@ class Context:
         self.positions: Counter[int] = Counter()  # of each sequence's next token
         self._model = model
         self._batch = batch
+
+    def clear(self) -> None:
+        """Forget every sequence."""
+        self._model.llama.llama_memory_clear(self._model.llama.llama_get_memory(self.handle), True)
+        self.positions.clear()
 
     def decode(self, tokens: Sequence[int], logits: bool = True, sequences: Sequence[int] = ()) -> np.ndarray:
         """Append `tokens` as one batch, each to its entry of `sequences`, or all to sequence 0.

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from gguf import GGUFReader, quants
 
-from ggml_flashrt.calibration import store
+from ggml_flashrt.calibration import store, text_choice
 from ggml_flashrt.host.build import PREBUILT_VARIABLE
 from ggml_flashrt.models.inspect import check_model
 from ggml_flashrt.models.presets import PRESETS
@@ -12,7 +12,8 @@ from ggml_flashrt.models.presets import PRESETS
 
 @pytest.fixture
 def folder(host, tmp_path, monkeypatch):
-    """A calibration folder of the test's own."""
+    """A calibration folder of the test's own. In this process, the choice of products gets less text."""
+    monkeypatch.setattr(text_choice, "TRIAL_TEXTS", 1)
     monkeypatch.setenv(PREBUILT_VARIABLE, str(host.root))
     monkeypatch.setenv(store.FOLDER_VARIABLE, str(tmp_path / "scales"))
     return tmp_path / "scales"

@@ -77,6 +77,22 @@ def test_left_in_fp8_it_shows_in_the_report(spoilt, folder, monkeypatch):
     assert "cosine is below" in warning
 
 
+def test_the_choice_is_the_same_for_any_samples(original, folder, monkeypatch):
+    monkeypatch.setattr(selection, "SAFE_COSINE", 0.99999)  # which random weights miss, with no product standing out
+    path = original()
+    one, other = (Calibrator(path).calibrate(texts, 100, held_out=HELD_OUT) for texts in (SAMPLES, ["other words"]))
+    assert one.activation_scales != other.activation_scales
+    assert one.kept_in_16_bits == other.kept_in_16_bits != []
+
+
+def test_the_share_to_keep_may_be_given(spoilt, folder):
+    calibrator = Calibrator(spoilt)
+    chosen, given = (calibrator.calibrate(SAMPLES, 100, held_out=HELD_OUT, keep=keep) for keep in (None, 0.5))
+    assert SPOILER in given.kept_in_16_bits and 0.5 <= given.fp8_share < 0.6 < chosen.fp8_share
+    with pytest.raises(UserError, match="from 0 to 1"):
+        calibrator.calibrate(SAMPLES, keep=20)
+
+
 def test_a_quantized_model_is_also_compared_with_its_original(model, original, folder):
     negated = original({"output.weight": lambda head: np.negative(head, out=head)})
     figures = Calibrator(model, reference=negated).calibrate(SAMPLES, 100, held_out=HELD_OUT).fidelity

@@ -30,7 +30,9 @@ def test_smollm2_keeps_its_logits_with_most_work_in_fp8(run, smollm2, folder, tm
     (path,) = folder.iterdir()
     stored = json.loads(path.read_text())
     assert len(stored["alphas"]) == 30 * 7 + 1
-    assert {"blk.11.ffn_down.weight", "blk.29.ffn_up.weight"} <= set(stored["kept_in_16_bits"]), done.stdout
+    assert {"blk.28.ffn_up.weight", "blk.29.ffn_gate.weight", "blk.29.ffn_up.weight"} <= set(
+        stored["kept_in_16_bits"]
+    ), done.stdout
     # With every product in FP8 the cosine is 0.995. The text, and so the last digit, varies with Python's version.
     assert 0.997 <= stored["fidelity"]["fp8_to_model"]["cosine"] < 1, done.stdout
-    assert stored["fp8_share"] >= 0.65, done.stdout
+    assert stored["fp8_share"] >= 0.75, done.stdout

@@ -5,6 +5,7 @@
 #include <cstdio>
 #include <vector>
 
+#include "core/fp8.h"
 #include "ggml-backend.h"
 #include "probe/probe.h"
 #include "probe/weight_name.h"
@@ -23,26 +24,32 @@ struct frt_amax_log {
     uint64_t count;
 };
 
+// Magnitudes are compared as integers, which the compiler does in vectors, and which puts NaN above infinity.
+static float largest_magnitude(const float * values, int64_t count) {
+    using flashrt::fp8::bit_cast;
+    int32_t largest = 0;
+    for (int64_t i = 0; i < count; ++i) {
+        largest = std::max(largest, bit_cast<int32_t>(values[i]) & INT32_MAX);
+    }
+    return bit_cast<float>(std::min(largest, bit_cast<int32_t>(INFINITY)));
+}
+
 // The amax of `count` values, in whole blocks of `type`. Infinite if any is not finite; negative if ggml cannot
 // widen the type.
 PROBE_API float frt_amax(ggml_type type, const void * data, int64_t count) {
-    const float * values = static_cast<const float *>(data);
-    std::vector<float> widened;
-    if (type != GGML_TYPE_F32) {
-        const ggml_to_float_t widen = ggml_get_type_traits(type)->to_float;
-        if (!widen) {
-            return -1.0f;
-        }
-        widened.resize(count);
-        widen(data, widened.data(), count);
-        values = widened.data();
+    if (type == GGML_TYPE_F32) {
+        return largest_magnitude(static_cast<const float *>(data), count);
     }
-    float amax = 0.0f;
-    for (int64_t i = 0; i < count; ++i) {
-        if (!std::isfinite(values[i])) {
-            return INFINITY;
-        }
-        amax = std::max(amax, std::fabs(values[i]));
+    const ggml_to_float_t widen = ggml_get_type_traits(type)->to_float;
+    if (!widen) {
+        return -1.0f;
+    }
+    constexpr int64_t kPiece = 4096; // whole blocks of every type, and within the L1 cache
+    float widened[kPiece], amax = 0.0f;
+    for (int64_t done = 0; done < count; done += kPiece) {
+        const int64_t size = std::min(kPiece, count - done);
+        widen(static_cast<const char *>(data) + ggml_row_size(type, done), widened, size);
+        amax = std::max(amax, largest_magnitude(widened, size));
     }
     return amax;
 }
