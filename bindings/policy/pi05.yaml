@@ -4,7 +4,7 @@ preset: pi05-tiny
 
 # Change a pin only after `policy compare` and the e2e gate pass on a GPU with that change.
 pins:
-  interface: 1
+  interface: 2
   file_format: 1
   graphs: {BF16: 54f0690cc74d941e, NVFP4: 506e9d20e9ac1889}
 

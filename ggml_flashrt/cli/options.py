@@ -56,6 +56,9 @@ class Matching(click.ParamType):
         return value
 
 
+SETTING = Matching("NAME=VALUE", r"\w+=.*", "GGML_FLASHRT_NO_QKV=1")
+
+
 def list_option(
     *names: str, default: str, least: int, help: str, most: int = LARGEST_COUNT
 ) -> Callable[[Callback], Callback]:
@@ -104,14 +107,15 @@ class CheckOptions:
         if config := ignored_config(self.settings):
             notice(f"Ignoring {config}; give --set XDG_CONFIG_HOME={config.parents[1]} to use it in a check.")
         rig = Rig(ensure_builds(self.request), self.settings, self.verbose)
-        if any(name.startswith(WINDOW_SWITCH) for name in self.settings):
-            _require_known_switches(rig)
+        require_known_switches(rig)
         if variables := rig.variables():
             click.echo("With " + " ".join(f"{name}={value}" for name, value in variables.items()))
         return rig
 
 
-def _require_known_switches(rig: Rig) -> None:
+def require_known_switches(rig: Rig) -> None:
+    if not any(name.startswith(WINDOW_SWITCH) for name in rig.settings):
+        return
     known = [f"{WINDOW_SWITCH}BATCHED", *(window.switch for window in rig.windows)]
     for name in rig.settings:
         if name.startswith(WINDOW_SWITCH) and name not in known:
@@ -132,7 +136,7 @@ def check_options(command: Callback) -> Callback:
         "--set",
         "settings",
         multiple=True,
-        type=Matching("NAME=VALUE", r"\w+=.*", "GGML_FLASHRT_NO_QKV=1"),
+        type=SETTING,
         help="Set a variable for both builds. Switches in the environment are ignored. May be repeated.",
     )
     @click.option("-v", "--verbose", is_flag=True, help="Show the host's logs.")

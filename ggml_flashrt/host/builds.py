@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from ggml_flashrt.errors import UserError
-from ggml_flashrt.host.driver import installed_gpus
+from ggml_flashrt.host.driver import only_hoppers
 from ggml_flashrt.host.tools import prepend_path, run_quietly
 
 PROGRAMS = (
@@ -89,7 +89,7 @@ class Builds:
     @property
     def on_hopper(self) -> bool:
         """Whether the prefill and FP8 windows can run."""
-        return bool(self.devices) and all(gpu.arch == "90" for gpu in installed_gpus())
+        return bool(self.devices) and only_hoppers()
 
     @property
     def free_device_bytes(self) -> int:

@@ -77,3 +77,7 @@ def _describe(driver: ctypes.CDLL, ordinal: int) -> Gpu:
         sm_count=attribute(SM_COUNT),
         shared_bytes=attribute(MOST_SHARED_BYTES),
     )
+
+
+def only_hoppers() -> bool:
+    return {gpu.arch for gpu in installed_gpus()} == {"90"}

@@ -5,11 +5,11 @@ import os
 import struct
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from functools import partial
 from math import prod
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from gguf import GGMLQuantizationType, GGUFValueType, Keys, quants
@@ -50,6 +50,12 @@ class PolicyFile:
     def kind(self) -> str:
         types = {tensor.name: tensor.type for tensor in self.model.tensors}
         return "NVFP4" if "NVFP4" in types.values() else types[EMBEDDINGS]
+
+    def cut_at(self, tokens: int | None) -> Self:
+        """With prompts cut at `tokens`, if that is given."""
+        if tokens is not None and tokens < 1:
+            raise UserError(f"max_tokens is {tokens}; give 1 or more.")
+        return replace(self, processing=replace(self.processing, max_tokens=tokens or self.processing.max_tokens))
 
 
 def open_policy_file(path: Path) -> PolicyFile:

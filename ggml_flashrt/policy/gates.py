@@ -88,13 +88,13 @@ def record_graphs(rig: Rig, preset: str) -> tuple[Pins, dict[str, Matching]]:
     for kind in GRAPHS:
         network = Network(rig.builds.flashrt, preset_policy(preset, kind), threads=1, cpu=True)
         try:
-            matchings[kind] = _match(rig, network.nodes(VIEWS, TOKENS))
+            matchings[kind] = match_nodes(rig, network.nodes(VIEWS, TOKENS))
         finally:
             network.close()
     return Pins(network.version, FORMAT_VERSION, {kind: _digest(it) for kind, it in matchings.items()}), matchings
 
 
-def _match(rig: Rig, nodes: list[ctypes.c_void_p]) -> Matching:
+def match_nodes(rig: Rig, nodes: list[ctypes.c_void_p]) -> Matching:
     """The matchers read their switches from this process's environment."""
     switches = patch.dict(os.environ, rig.environment(rig.builds.flashrt, {}), clear=True)
     with switches, empty_graph(Probe(rig.builds.probe)) as graph:

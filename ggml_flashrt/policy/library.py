@@ -3,6 +3,8 @@
 import ctypes
 import os
 import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -22,11 +24,23 @@ class _Options(ctypes.Structure):
     _fields_ = (("chunk", _INT), ("threads", _INT), ("cpu", ctypes.c_bool))
 
 
+class Form(ctypes.Structure):
+    """How the graphs are written and run; policy.h has the fields."""
+
+    _fields_ = (("folded", ctypes.c_bool), ("measures", ctypes.c_bool), ("callback", _POINTER), ("state", _POINTER))
+
+
+_Logger = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, _POINTER)
+
 # The result, and then the parameters.
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "frt_policy_error": (ctypes.c_char_p,),
     "frt_policy_open": (_POINTER, ctypes.c_char_p, _Options),
     "frt_policy_close": (None, _POINTER),
+    "frt_policy_restart": (ctypes.c_bool, _POINTER, Form),
+    "frt_policy_input_amax": (ctypes.c_char_p, _POINTER, _INT, ctypes.POINTER(ctypes.c_float)),
+    "ggml_log_get": (None, _POINTER, _POINTER),
+    "ggml_log_set": (None, _POINTER, _POINTER),
     "frt_policy_device": (ctypes.c_char_p, _POINTER),
     "frt_policy_infer": (ctypes.c_bool, _POINTER, _FLOATS, _INT, _INTS, _INT, _FLOATS, _FLOATS),
     "frt_policy_graph": (_POINTER, _POINTER, _INT, _INT),
@@ -46,9 +60,23 @@ def load_library(build: Path) -> ctypes.CDLL:
     if len({ctypes.cast(each.ggml_backend_init_best, _POINTER).value for each in (ggml, library)}) > 1:
         raise RuntimeError(f"this process has already loaded another ggml than {build}")
     for name, (result, *parameters) in _SIGNATURES.items():
-        function = getattr(library, name)
+        if (function := getattr(library, name, None)) is None:
+            raise UserError(f"{path} lacks {name}; make the builds again with this version of ggml-flashrt.")
         function.restype, function.argtypes = result, parameters
     return library
+
+
+@contextmanager
+def _variables(values: Mapping[str, str]) -> Iterator[None]:
+    """Unlike `patch.dict`, it never empties the environment, which the program's other threads may be reading."""
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        os.environ.update(before)
+        for name in values.keys() - before:
+            del os.environ[name]
 
 
 class Network:
@@ -71,6 +99,27 @@ class Network:
         done = self._library.frt_policy_infer(self._open(), pixels, len(pixels), tokens, len(tokens), noise, actions)
         self._checked(done, "run the policy")
         return actions
+
+    def restart(self, form: Form, switches: Mapping[str, str] | None = None) -> str:
+        """Start again on new backends, which see `switches`. Returns what ggml logged as the old ones ended."""
+        pieces: list[bytes] = []
+        collect, logger, its_state = _Logger(lambda _level, text, _state: pieces.append(text)), _POINTER(), _POINTER()
+        self._library.ggml_log_get(ctypes.byref(logger), ctypes.byref(its_state))
+        self._library.ggml_log_set(collect, None)
+        try:
+            with _variables(switches or {}):
+                self._checked(self._library.frt_policy_restart(self._open(), form), "restart the policy")
+        finally:
+            self._library.ggml_log_set(logger, its_state)
+        return b"".join(pieces).decode(errors="replace")
+
+    def input_maxima(self) -> dict[str, float]:
+        """By a weight's name, the amax of its input in the latest inference, if the form measures."""
+        found: dict[str, float] = {}
+        amax = ctypes.c_float()
+        while name := self._library.frt_policy_input_amax(self._open(), len(found), amax):
+            found[name.decode()] = amax.value
+        return found
 
     def nodes(self, views: int, tokens: int) -> list[ctypes.c_void_p]:
         graph = self._checked(self._library.frt_policy_graph(self._open(), views, tokens), "build the graph")

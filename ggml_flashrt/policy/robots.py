@@ -20,6 +20,9 @@ class Robot:
     def state_size(self) -> int:
         return sum(self.state.values())
 
+    def state_parts(self, state: np.ndarray) -> dict[str, np.ndarray]:
+        return dict(zip(self.state, np.split(state, np.cumsum(list(self.state.values()))), strict=False))
+
     def to_model(self, state: np.ndarray) -> np.ndarray:
         return state
 

@@ -3,17 +3,24 @@
 import os
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
+from ggml_flashrt.calibration.calibrator import MAX_SAMPLES, PERCENTILE
+from ggml_flashrt.calibration.scales import Calibration
+from ggml_flashrt.calibration.spec import TensorSpec
+from ggml_flashrt.console import notice
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.host.build import ensure_builds
+from ggml_flashrt.policy.calibrator import PolicyCalibrator
 from ggml_flashrt.policy.file import open_policy_file
 from ggml_flashrt.policy.inputs import Inputs, Observation, Preparer
-from ggml_flashrt.policy.library import TARGETS, Network
+from ggml_flashrt.policy.library import TARGETS, Form, Network
+from ggml_flashrt.policy.precision import Precision
 from ggml_flashrt.policy.robots import fit_robot
 
 
@@ -22,7 +29,11 @@ class Policy:
 
     `robot` is libero, droid or aloha; without it, observations have the checkpoint's own keys. `cameras` gives other
     keys, in the model's order. `chunk` replaces the checkpoint's number of actions. `build` is the `stock` or the
-    `flashrt` folder of the builds; by default the latter, made if need be.
+    `flashrt` folder of the builds; by default the latter, made if need be. `max_tokens` cuts prompts elsewhere.
+
+    `fold` turns the expert's adaRMS shifts into biases, so that wider windows match. `fp8`, which implies it, is a
+    calibration file, or True for the one in `folder`, by default the calibration cache. With none there, the policy
+    calibrates on zero images, and again on its first real observation.
     """
 
     def __init__(
@@ -34,21 +45,67 @@ class Policy:
         chunk: int | None = None,
         threads: int | None = None,
         build: Path | None = None,
+        max_tokens: int | None = None,
+        fold: bool = False,
+        fp8: bool | str | os.PathLike[str] = False,
+        folder: Path | None = None,
     ) -> None:
-        self.file = open_policy_file(Path(path))
+        self.file = open_policy_file(Path(path)).cut_at(max_tokens)
         self.robot = fit_robot(self.file, robot, cameras)
         self.chunk = chunk or self.file.sizes.chunk
         self._preparer = Preparer(self.file, self.robot, self.chunk)
         self._scaling = self.file.processing.actions.first(self.robot.actions)
         self._lock = threading.Lock()
-        self.network = Network(build or ensure_builds(targets=TARGETS).flashrt, self.file.path, self.chunk, threads)
+        self._fold, self._fp8, self._folder = fold, bool(fp8), folder
+        self._build = build or ensure_builds(targets=TARGETS).flashrt
+        self.network = Network(self._build, self.file.path, self.chunk, threads)
+        if fp8:
+            if not self.precision.in_windows:
+                notice("FP8 is emulated on the CPU, which is slow: the windows need a Hopper GPU.")
+            self.calibrator.resume(None if fp8 is True else Path(fp8))
+        if fp8 or fold:
+            self._take_form()
+
+    @cached_property
+    def precision(self) -> Precision:
+        return Precision(self.network, self._build)
+
+    @cached_property
+    def calibrator(self) -> PolicyCalibrator:
+        return PolicyCalibrator(self.file, self.robot, self.chunk, self._preparer, self.precision, self._folder)
+
+    @property
+    def precision_spec(self) -> dict[str, TensorSpec]:
+        return self.calibrator.precision_spec
+
+    def calibrate(
+        self,
+        observations: Iterable[Observation] | None = None,
+        percentile: float = PERCENTILE,
+        max_samples: int = MAX_SAMPLES,
+        **options: Any,
+    ) -> Calibration:
+        """Find FP8 scales, on zero images if there are no observations. A policy with `fp8` takes them up at once.
+
+        `options` are those of `Calibrator.calibrate`. Without `held_out`, the samples run again with other noise.
+        """
+        with self._lock:
+            return self._calibrate(observations, percentile, max_samples, **options)
+
+    def warm_up(self, observation: Observation) -> None:
+        """As `infer`, but the observation does not count as a real one."""
+        with self._lock:
+            self._act(self._preparer.prepare(observation))
 
     def infer(self, observation: Observation, noise: np.ndarray | None = None) -> dict[str, Any]:
         """`actions` is [chunk, the robot's dimensions], and finite. `noise` is [chunk, 32], by default Gaussian."""
         with self._lock:
             start = time.perf_counter()
             inputs = self._preparer.prepare(observation, noise)
-            actions = self._restore(self.network.infer(inputs.pixels, inputs.tokens, inputs.noise), inputs)
+            if self._fp8 and self.calibrator.awaits(inputs):
+                notice(f"Calibrating again, on the first real observation, into {self.calibrator.path}")
+                self._calibrate([observation])
+            actions = self._act(inputs)
             return {"actions": actions, "policy_timing": {"infer_ms": (time.perf_counter() - start) * 1000}}
 
     def close(self) -> None:
@@ -61,7 +118,22 @@ class Policy:
     def __exit__(self, *_exception: object) -> None:
         self.close()
 
-    def _restore(self, normalised: np.ndarray, inputs: Inputs) -> np.ndarray:
+    def _calibrate(self, *arguments: Any, **options: Any) -> Calibration:
+        calibrator = self.calibrator
+        try:
+            return calibrator.calibrate(*arguments, **options)
+        finally:
+            self._take_form()
+
+    def _take_form(self) -> None:
+        if self._fp8 and (found := self.calibrator.calibration):
+            scales = {name: (found.activation_scales[name], found.weight_scales[name]) for name in found.in_fp8}
+            self.precision.use_fp8(scales, found.fingerprints)
+        else:
+            self.network.restart(Form(folded=self._fold))
+
+    def _act(self, inputs: Inputs) -> np.ndarray:
+        normalised = self.network.infer(inputs.pixels, inputs.tokens, inputs.noise)
         relative = list(self.robot.relative)
         with np.errstate(all="ignore"):
             actions = self._scaling.restore(normalised[:, : self.robot.actions])

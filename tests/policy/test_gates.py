@@ -16,7 +16,8 @@ from ggml_flashrt.policy.file import open_policy_file
 from ggml_flashrt.policy.gates import policy_gates
 from ggml_flashrt.policy.golden import KIND, ActionGolden, check_golden, update_golden
 from ggml_flashrt.policy.judge import LEAST_COSINE, cosines
-from ggml_flashrt.policy.trials import Outcome, Trial, synthetic_observation
+from ggml_flashrt.policy.observations import synthetic_observation
+from ggml_flashrt.policy.trials import Outcome, Trial
 from ggml_flashrt.policy.wire import pack
 
 BINDINGS = layout.PROJECT / "bindings"
@@ -40,7 +41,7 @@ def recorded(host, tmp_path_factory):
 @pytest.mark.parametrize(
     ("old", "new", "gate", "problem"),
     [
-        ("interface: 1", "interface: 2", "pins", "interface: pinned as 2, but found 1"),
+        ("interface: 2", "interface: 3", "pins", "interface: pinned as 3, but found 2"),
         ("{BF16: ", "{BF16: a", "pins", "graphs: pinned as"),
         (", REPEAT *.mask: 2", "", "manifest", "unmapped nodes: 2"),
         ("[p_oproj]", "[p_oproj, lmhead]", "manifest", "lmhead never fires"),
@@ -138,7 +139,7 @@ def test_compare_times_stock_beside_pytorch(run, tiny_policy, tmp_path):
     options = ("--warm-ups", 0, "--runs", 2, "--json", tmp_path / "compare.json")
     done = run("ggml-flashrt", "policy", "compare", "-m", tiny_policy(), *QUICK, *options)
     assert done.returncode == 0, done.stderr
-    reference, stock, flashrt = json.loads((tmp_path / "compare.json").read_text())["legs"]
+    reference, stock, flashrt, _again = json.loads((tmp_path / "compare.json").read_text())["legs"]
     assert reference["name"].startswith("PyTorch")
     for leg in (reference, stock, flashrt):
         assert f"{np.median(leg['milliseconds']):.1f}" in next(

@@ -9,8 +9,8 @@ from ggml_flashrt.policy.checkpoint.convert import convert_checkpoint
 from ggml_flashrt.policy.file import open_policy_file
 from ggml_flashrt.policy.images import prepare_image
 from ggml_flashrt.policy.inputs import Preparer
+from ggml_flashrt.policy.observations import synthetic_observation
 from ggml_flashrt.policy.robots import fit_robot
-from ggml_flashrt.policy.trials import synthetic_observation
 
 NOISE = np.random.default_rng(0).normal(size=(10, 32))
 IMAGE, STATE = "observation/image", "observation/state"

@@ -1,6 +1,7 @@
 #include "graph.h"
 
 #include <cmath>
+#include <utility>
 
 namespace pi05 {
 namespace {
@@ -9,8 +10,10 @@ constexpr float kEpsilon = 1e-6f, kRopeBase = 10000;
 
 class Builder {
 public:
-    Builder(Program & program, const Model & model, const std::vector<Cache> & caches)
-        : program_(program), context_(program.context()), model_(model), caches_(caches) {}
+    Builder(Program & program, const Model & model, const frt_policy_form & form, const std::vector<Cache> & caches)
+        : program_(program), context_(program.context()), model_(model), form_(form), caches_(caches) {}
+
+    std::vector<Gauge> gauges;
 
     Tensor vision(Tensor patches) {
         stage_ = "vision";
@@ -49,9 +52,9 @@ public:
 
     Tensor flow(Tensor actions, const Pass & pass) {
         stage_ = "expert";
-        const Tower & tower = model_.expert;
         Tensor chunk_mask = mask(pass);
         for (int step = 0; step < model_.steps; ++step) {
+            const Tower & tower = form_.folded ? model_.folded_experts[step] : model_.expert;
             Tensor x = finish("embedding", linear(model_.action_in, actions));
             for (size_t index = 0; index < tower.layers.size(); ++index) {
                 x = gemma_layer(tower, index, step, x, pass, chunk_mask);
@@ -67,24 +70,24 @@ private:
         const Layer & layer = tower.layers[index];
         const Affine & before_attention = layer.attention_norm[step];
         Tensor normed = finish("norm", rms_norm(before_attention, x));
-        Tensor q = finish("qkv", rotate(linear(layer.q, normed), tower.head_size, pass));
+        Tensor q = finish("qkv", rotate(gauged(layer.q, normed), tower.head_size, pass));
         store(tower, index, normed, pass);
         const auto one_head = [&](Tensor cells) {
             return ggml_reshape_3d(context_, cells, cells->ne[0], 1, cells->ne[1]);
         };
         Tensor k = one_head(caches_[index].keys), v = one_head(caches_[index].values);
-        x = merge("out", x, linear(layer.out, attend(q, k, v, mask)), before_attention.gate);
+        x = merge("out", x, gauged(layer.out, attend(q, k, v, mask)), before_attention.gate);
 
         const Affine & before_ffn = layer.ffn_norm[step];
         normed = finish("norm", rms_norm(before_ffn, x));
-        Tensor gate = linear(layer.gate, normed), up = linear(layer.up, normed);
-        return merge("ffn", x, linear(layer.down, gelu(gate, up)), before_ffn.gate);
+        Tensor gate = gauged(layer.gate, normed), up = gauged(layer.up, normed);
+        return merge("ffn", x, gauged(layer.down, gelu(gate, up)), before_ffn.gate);
     }
 
     void store(const Tower & tower, size_t index, Tensor normed, const Pass & pass) {
         const Layer & layer = tower.layers[index];
-        Tensor v = finish("qkv", linear(layer.v, normed));
-        Tensor k = rotate(linear(layer.k, normed), tower.head_size, pass);
+        Tensor v = finish("qkv", gauged(layer.v, normed));
+        Tensor k = rotate(gauged(layer.k, normed), tower.head_size, pass);
         k = ggml_view_2d(context_, k, k->ne[0], k->ne[2], k->nb[2], 0);
         finish("qkv", ggml_set_rows(context_, caches_[index].keys, k, pass.cells));
         finish("qkv", ggml_set_rows(context_, caches_[index].values, v, pass.cells));
@@ -144,6 +147,21 @@ private:
 
     Tensor linear(const Linear & linear, Tensor x) { return apply(context_, linear, x); }
 
+    // The maxima are found on the device, since copying every input to the host would take seconds.
+    Tensor gauged(const Linear & product, Tensor x) {
+        if (form_.measures) {
+            if (std::exchange(gauged_input_, x) != x) {
+                const int width = x->ne[0];
+                Tensor maxima =
+                    ggml_pool_2d(context_, ggml_abs(context_, x), GGML_OP_POOL_MAX, width, 1, width, 1, 0, 0);
+                ggml_set_output(maxima);
+                gauges.push_back({finish("amax", maxima), {}});
+            }
+            gauges.back().weights.push_back(product.weight);
+        }
+        return linear(product, x);
+    }
+
     Tensor merge(const char * part, Tensor residual, Tensor branch, Tensor gate) {
         return finish(part, ggml_add(context_, gate ? ggml_mul(context_, branch, gate) : branch, residual));
     }
@@ -161,22 +179,25 @@ private:
     Program & program_;
     ggml_context * context_;
     const Model & model_;
+    const frt_policy_form & form_;
     const std::vector<Cache> & caches_;
+    Tensor gauged_input_ = nullptr;
     const char * stage_ = "";
 };
 
 } // namespace
 
-Tensor build_graph(Program & program, const Model & model, const Inputs & inputs, const std::vector<Cache> & caches) {
-    Builder builder(program, model, caches);
+Outputs build_graph(Program & program, const Model & model, const frt_policy_form & form, const Inputs & inputs,
+                    const std::vector<Cache> & caches) {
+    Builder builder(program, model, form, caches);
     builder.prefix(builder.vision(inputs.patches), inputs.tokens, inputs.prefix);
     Tensor actions = builder.flow(inputs.noise, inputs.chunk);
     ggml_set_output(actions);
-    return actions;
+    return {actions, std::move(builder.gauges)};
 }
 
 size_t most_nodes(const Model & model) {
-    constexpr size_t kNodesPerLayer = 64;
+    constexpr size_t kNodesPerLayer = 80;
     return kNodesPerLayer * (model.vision.layers.size() + (1 + model.steps) * (model.expert.layers.size() + 1));
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "model.h"
+#include "policy.h"
 
 namespace pi05 {
 
@@ -22,8 +23,19 @@ struct Inputs {
     Pass prefix, chunk;
 };
 
-// Returns the actions.
-Tensor build_graph(Program & program, const Model & model, const Inputs & inputs, const std::vector<Cache> & caches);
+// The largest magnitude in each row of the input that some weights share.
+struct Gauge {
+    Tensor maxima;
+    std::vector<Tensor> weights;
+};
+
+struct Outputs {
+    Tensor actions;
+    std::vector<Gauge> gauges; // only if the form measures
+};
+
+Outputs build_graph(Program & program, const Model & model, const frt_policy_form & form, const Inputs & inputs,
+                    const std::vector<Cache> & caches);
 
 size_t most_nodes(const Model & model);
 

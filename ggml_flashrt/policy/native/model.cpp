@@ -100,6 +100,13 @@ std::vector<float> time_embeddings(int width, int steps, double least_period, do
     return values;
 }
 
+// A tensor of its own, not a view, so that it puts no node between a norm and its product.
+Tensor keep_in(Store & store, Program & program, Tensor value) {
+    Tensor constant = ggml_dup_tensor(store.context.get(), value);
+    program.expand(ggml_cpy(program.context(), value, constant));
+    return constant;
+}
+
 // Finds the weights, and builds the graph that fills the model's constants.
 class Loader {
 public:
@@ -187,12 +194,7 @@ private:
 
     Tensor plus_one(Tensor x) const { return ggml_scale_bias(context_, x, 1, 1); }
 
-    // A tensor of its own, not a view, so that it puts no node between a norm and its product.
-    Tensor keep(Tensor value) {
-        Tensor constant = ggml_dup_tensor(model_.constants.context.get(), value);
-        program_.expand(ggml_cpy(context_, value, constant));
-        return constant;
-    }
+    Tensor keep(Tensor value) { return keep_in(model_.constants, program_, value); }
 
     const File & file_;
     Model & model_;
@@ -236,6 +238,33 @@ Model::Model(const char * path, const Backends & backends) {
     program.allocate();
     program.run();
     ggml_backend_buffer_set_usage(constants.buffer.get(), GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
+}
+
+void Model::fold(const Backends & backends) {
+    if (!folded_experts.empty()) {
+        return;
+    }
+    const size_t most_biases = 5 * steps * expert.layers.size();
+    folded_biases = Store(most_biases);
+    Program program(backends, 8 * most_biases);
+    const auto move_shift = [&](Affine & norm, std::initializer_list<Linear *> products) {
+        for (Linear * product : products) {
+            product->bias = keep_in(folded_biases, program, apply(program.context(), *product, norm.shift));
+        }
+        norm.shift = nullptr;
+    };
+    std::vector<Tower> towers(steps, expert);
+    for (int step = 0; step < steps; ++step) {
+        for (Layer & layer : towers[step].layers) {
+            move_shift(layer.attention_norm[step], {&layer.q, &layer.k, &layer.v});
+            move_shift(layer.ffn_norm[step], {&layer.gate, &layer.up});
+        }
+    }
+    folded_biases.allocate(backends, GGML_BACKEND_BUFFER_USAGE_ANY);
+    program.allocate();
+    program.run();
+    ggml_backend_buffer_set_usage(folded_biases.buffer.get(), GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
+    folded_experts = std::move(towers);
 }
 
 } // namespace pi05

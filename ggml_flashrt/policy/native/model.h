@@ -36,9 +36,13 @@ struct Model {
     Tower vision, prefix, expert;
     Linear patches, projector, action_in, action_out;
     Tensor patch_positions, embeddings;
-    Store weights, constants;
+    std::vector<Tower> folded_experts; // one for each step, once `fold` has run
+    Store weights, constants, folded_biases;
 
     Model(const char * path, const Backends & backends);
+
+    // W (x + shift) = W x + W shift, and a step's shifts are constants.
+    void fold(const Backends & backends);
 
     int tokens_per_view() const { return (side / patch) * (side / patch); }
     // An F32 model serves as a reference, so its graph avoids the operations that round to 16 bits.

@@ -10,7 +10,7 @@
 namespace pi05 {
 namespace {
 
-constexpr int kInterfaceVersion = 1;
+constexpr int kInterfaceVersion = 2;
 constexpr int kTextStep = 32;  // prompts are padded to a multiple, and the padding is masked
 constexpr int kCellStep = 256; // CUDA's attention shares a KV head between its queries only for multiples
 constexpr int kMostViews = 8, kMostTokens = 1024, kMostChunk = 1024;
@@ -37,10 +37,12 @@ std::vector<float> cut_patches(const Model & model, const float * pixels, int vi
     return rows;
 }
 
+using Maxima = std::vector<std::pair<Tensor, float>>; // each weight, and the amax of its input
+
 // The graph for a number of views and a padded prompt length, with its inputs and caches.
 class Plan {
 public:
-    Plan(const Model & model, const Backends & backends, int views, int text)
+    Plan(const Model & model, const Backends & backends, const frt_policy_form & form, int views, int text)
         : model_(model), views_(views), text_(text), images_(views * model.tokens_per_view()),
           cells_(GGML_PAD(images_ + text + model.chunk, kCellStep)),
           cell_type_(model.full_precision() ? GGML_TYPE_F32 : GGML_TYPE_F16), input_store_(9),
@@ -54,7 +56,8 @@ public:
         std::generate(caches.begin(), caches.end(), [&] { return Cache{cells(), cells()}; });
         input_store_.allocate(backends, GGML_BACKEND_BUFFER_USAGE_ANY);
         cache_store_.allocate(backends, GGML_BACKEND_BUFFER_USAGE_ANY);
-        actions_ = build_graph(program_, model, inputs_, caches);
+        outputs_ = build_graph(program_, model, form, inputs_, caches);
+        program_.watch(form.callback, form.state);
         program_.allocate();
         upload(inputs_.prefix.positions, counting<int32_t>(0, images_ + text));
         upload(inputs_.prefix.cells, counting<int64_t>(0, images_ + text));
@@ -80,7 +83,22 @@ public:
         // A mask does not hide a NaN, so one that an earlier request left would spoil every later one.
         ggml_backend_buffer_clear(cache_store_.buffer.get(), 0);
         program_.run();
-        ggml_backend_tensor_get(actions_, actions, 0, ggml_nbytes(actions_));
+        ggml_backend_tensor_get(outputs_.actions, actions, 0, ggml_nbytes(outputs_.actions));
+    }
+
+    // Of the latest inference, in the graph's order.
+    Maxima input_maxima() const {
+        Maxima found;
+        for (const Gauge & gauge : outputs_.gauges) {
+            std::vector<float> rows(ggml_nelements(gauge.maxima));
+            ggml_backend_tensor_get(gauge.maxima, rows.data(), 0, ggml_nbytes(gauge.maxima));
+            for (Tensor weight : gauge.weights) {
+                auto entry = std::find_if(found.begin(), found.end(), [&](auto & it) { return it.first == weight; });
+                float & amax = (entry == found.end() ? found.emplace_back(weight, 0.0f) : *entry).second;
+                amax = std::max(amax, *std::max_element(rows.begin(), rows.end()));
+            }
+        }
+        return found;
     }
 
 private:
@@ -109,7 +127,7 @@ private:
     Store input_store_, cache_store_;
     Program program_;
     Inputs inputs_;
-    Tensor actions_;
+    Outputs outputs_;
 };
 
 void require_range(int value, int most, const char * what) {
@@ -135,12 +153,15 @@ auto guarded(Work work) -> decltype(work()) {
 using namespace pi05;
 
 struct frt_policy {
+    const frt_policy_options options;
+    frt_policy_form form{};
     Backends backends;
     Model model;
     std::map<std::pair<int, int>, Plan> plans;
+    Maxima maxima;
 
     frt_policy(const char * path, const frt_policy_options & options)
-        : backends(open_backends(options.cpu, options.threads)), model(path, backends) {
+        : options(options), backends(open_backends(options.cpu, options.threads)), model(path, backends) {
         model.chunk = options.chunk ? options.chunk : model.chunk;
         require_range(model.chunk, kMostChunk, "the chunk");
     }
@@ -149,7 +170,7 @@ struct frt_policy {
         require_range(views, kMostViews, "the number of views");
         require_range(count, kMostTokens, "the number of tokens");
         const int text = GGML_PAD(count, kTextStep);
-        return plans.try_emplace({views, text}, model, backends, views, text).first->second;
+        return plans.try_emplace({views, text}, model, backends, form, views, text).first->second;
     }
 };
 
@@ -172,6 +193,20 @@ void frt_policy_close(frt_policy * policy) {
     delete policy;
 }
 
+bool frt_policy_restart(frt_policy * policy, frt_policy_form form) {
+    return guarded([&] {
+        // What can fail comes first, and leaves the policy as it was.
+        if (form.folded) {
+            policy->model.fold(policy->backends);
+        }
+        Backends fresh = open_backends(policy->options.cpu, policy->options.threads);
+        policy->plans.clear();
+        policy->backends = std::move(fresh);
+        policy->form = form;
+        return true;
+    });
+}
+
 const char * frt_policy_device(const frt_policy * policy) {
     ggml_backend_dev_t first = ggml_backend_get_device(policy->backends.front().get());
     return policy->backends.size() > 1 ? ggml_backend_dev_description(first) : "CPU";
@@ -184,8 +219,17 @@ bool frt_policy_infer(frt_policy * policy, const float * pixels, int32_t views, 
         const auto known = [&](int32_t token) { return token >= 0 && token < policy->model.vocabulary; };
         require(std::all_of(tokens, tokens + count, known), "a token is not in the vocabulary");
         plan.infer(pixels, {tokens, tokens + count}, noise, actions);
+        policy->maxima = plan.input_maxima();
         return true;
     });
+}
+
+const char * frt_policy_input_amax(const frt_policy * policy, int32_t index, float * amax) {
+    if (size_t(index) >= policy->maxima.size()) {
+        return nullptr;
+    }
+    *amax = policy->maxima[index].second;
+    return policy->maxima[index].first->name;
 }
 
 ggml_cgraph * frt_policy_graph(frt_policy * policy, int32_t views, int32_t count) {

@@ -35,6 +35,10 @@ Program::Program(const Backends & backends, size_t most_nodes)
     scheduler_.reset(ggml_backend_sched_new(handles.data(), nullptr, int(handles.size()), most_nodes, false, true));
 }
 
+void Program::watch(ggml_backend_sched_eval_callback callback, void * state) {
+    ggml_backend_sched_set_eval_callback(scheduler_.get(), callback, state);
+}
+
 void Program::allocate() {
     require(ggml_backend_sched_alloc_graph(scheduler_.get(), graph_), "the device has no memory for the graph");
 }

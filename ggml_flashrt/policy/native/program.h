@@ -37,6 +37,7 @@ public:
     ggml_context * context() const { return context_.get(); }
     ggml_cgraph * graph() const { return graph_; }
     void expand(Tensor tensor) { ggml_build_forward_expand(graph_, tensor); }
+    void watch(ggml_backend_sched_eval_callback callback, void * state);
     void allocate();
     void run();
 
