@@ -103,8 +103,7 @@ class Policy:
             start = time.perf_counter()
             inputs = self._preparer.prepare(observation, noise)
             if self._fp8 and self.calibrator.awaits(inputs):
-                notice(f"Calibrating again, on the first real observation, into {self.calibrator.path}")
-                self._calibrate([observation])
+                self._replace_blank_scales(observation, inputs)
             actions = self._act(inputs)
             return {"actions": actions, "policy_timing": {"infer_ms": (time.perf_counter() - start) * 1000}}
 
@@ -124,6 +123,13 @@ class Policy:
             return calibrator.calibrate(*arguments, **options)
         finally:
             self._take_form()
+
+    def _replace_blank_scales(self, observation: Observation, inputs: Inputs) -> None:
+        self.calibrator.resume(None)  # another process may have calibrated on real data meanwhile
+        if not self.calibrator.awaits(inputs):
+            return self._take_form()
+        notice(f"Calibrating again, on the first real observation, into {self.calibrator.path}")
+        self._calibrate([observation])
 
     def _take_form(self) -> None:
         if self._fp8 and (found := self.calibrator.calibration):

@@ -115,6 +115,13 @@ def test_zero_images_serve_until_the_first_real_observation(open_policy):
         assert 0.995 < min(cosines(*(it.network.infer(*inputs_of(plain))[:, :7] for it in (later, plain)))) < 0.99999
 
 
+def test_the_first_observation_does_not_replace_scales_that_came_meanwhile(open_policy):
+    with open_policy(fp8=True) as waiting, open_policy(fp8=True) as other:
+        made = other.calibrate([frame(other, seed) for seed in range(2)], 100)
+        assert np.array_equal(act(waiting), act(other))
+        assert store.read(waiting.calibrator.path) == made
+
+
 def inputs_of(policy):
     (inputs,) = Trial(policy.file, 1, "libero", skipped=9).inputs
     return inputs.pixels, inputs.tokens, inputs.noise
