@@ -90,6 +90,14 @@ const std::vector<Window> & window_table() {
     return table;
 }
 
+Device tuned(Device device, const Switches & switches) {
+    if (switches.most_bf16_tokens > 0) {
+        device.tuning.most_bf16_tokens = switches.most_bf16_tokens;
+    }
+    device.mma_prefill = switches.mma_prefill;
+    return device;
+}
+
 static std::vector<std::string> names_without_stages() {
     std::vector<std::string> names;
     for (const Window & window : window_table()) {
