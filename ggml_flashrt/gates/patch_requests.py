@@ -109,10 +109,7 @@ def _reports_overlay(server: LlamaServer) -> Iterator[str]:
 
 def _rollbacks(server: LlamaServer) -> Iterator[str]:
     """Prompts go on in a later ubatch than the drafts between them, at which stock's server of a hybrid aborts."""
-    if any(
-        len(answer["tokens"]) != 3 * STEPS
-        for answer in _drafted(server, (8, 400) * SLOTS)
-    ):
+    if any(len(answer["tokens"]) != 3 * STEPS for answer in _drafted(server, (8, 400) * SLOTS)):
         yield "slots that draft together end early"
 
 
