@@ -16,6 +16,8 @@ from ggml_flashrt.host.builds import SERVER, Builds, Targets
 LIBRARY = "libflashrt-policy.so"
 TARGETS = Targets(stock=(), flashrt=("flashrt-policy",))
 WITH_STOCK = TARGETS | Targets(stock=SERVER.stock, flashrt=())
+# A chunk is shorter than FP8 takes by default. At 50 actions, whole BF16 windows beat cuBLAS and the biases' launches.
+FOLDED_SWITCHES = {"FRT_FP8_MIN_TOKENS": "2", "FRT_BF16_MAX_TOKENS": "64"}
 _POINTER, _INT = ctypes.c_void_p, ctypes.c_int32
 _FLOATS, _INTS = (np.ctypeslib.ndpointer(kind, flags="C") for kind in (np.float32, np.int32))
 
@@ -102,12 +104,13 @@ class Network:
 
     def restart(self, form: Form, switches: Mapping[str, str] | None = None) -> str:
         """Start again on new backends, which see `switches`. Returns what ggml logged as the old ones ended."""
+        defaults = {name: os.environ.get(name) or value for name, value in FOLDED_SWITCHES.items() if form.folded}
         pieces: list[bytes] = []
         collect, logger, its_state = _Logger(lambda _level, text, _state: pieces.append(text)), _POINTER(), _POINTER()
         self._library.ggml_log_get(ctypes.byref(logger), ctypes.byref(its_state))
         self._library.ggml_log_set(collect, None)
         try:
-            with _variables(switches or {}):
+            with _variables({**defaults, **(switches or {})}):
                 self._checked(self._library.frt_policy_restart(self._open(), form), "restart the policy")
         finally:
             self._library.ggml_log_set(logger, its_state)

@@ -1,7 +1,6 @@
 """Switching a loaded network between its forms: as written, folded, measuring, and in FP8."""
 
 import ctypes
-import os
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -14,7 +13,6 @@ from ggml_flashrt.host.driver import only_hoppers
 from ggml_flashrt.host.probe import Probe
 from ggml_flashrt.policy.library import Form, Network
 
-LEAST_TOKENS = "FRT_FP8_MIN_TOKENS"
 NO_FP8 = {"FRT_FP8": "0"}
 
 
@@ -43,8 +41,7 @@ class Precision:
         with ExitStack() as stack:
             if self.in_windows:
                 path = stack.enter_context(overlay_file(scales, fingerprints))
-                # A chunk has fewer tokens than the windows take by default.
-                self.use(Form(folded=True), {"FRT_FP8": str(path), LEAST_TOKENS: os.environ.get(LEAST_TOKENS) or "2"})
+                self.use(Form(folded=True), {"FRT_FP8": str(path)})
             else:
                 state = stack.enter_context(emulated(self._builds, scales, self._saturated))
                 callback = ctypes.cast(self.probe.library[EMULATE], ctypes.c_void_p)

@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import os
 import shutil
 from itertools import count
 
@@ -18,7 +19,7 @@ from ggml_flashrt.policy import BadObservation, Policy
 from ggml_flashrt.policy.file import open_policy_file, read_weight
 from ggml_flashrt.policy.gates import match_nodes
 from ggml_flashrt.policy.judge import cosines
-from ggml_flashrt.policy.library import Form, Network
+from ggml_flashrt.policy.library import FOLDED_SWITCHES, Form, Network
 from ggml_flashrt.policy.observations import blank_observation, synthetic_observation
 from ggml_flashrt.policy.trials import Trial
 from ggml_flashrt.policy.wire import pack
@@ -168,7 +169,7 @@ def products_by_window(host, path, chunk, folded, **switches):
 def test_the_file_puts_every_product_in_an_fp8_window(host, open_policy, tiny_policy, kind, chunk):
     with open_policy(tiny_policy(kind)) as policy:
         policy.calibrate(keep=0)
-    switches = {"FRT_FP8": str(policy.calibrator.path), "FRT_FP8_MIN_TOKENS": "2"}
+    switches = {"FRT_FP8": str(policy.calibrator.path), **FOLDED_SWITCHES}
     counts, left = products_by_window(host, tiny_policy(kind), chunk, True, **switches)
     wanted = {"f_qkv": 22, "f_qkrope": 22, "f_oproj": 1, "f_matmul": 20, "f_denseffn": 21}
     assert ({name: found for name, found in counts.items() if name not in ("rows", "b_attn")}, left) == (wanted, [])
@@ -183,6 +184,21 @@ def test_folded_the_experts_norms_rope_and_stores_join_its_products(host, tiny_p
 def test_a_switch_gives_the_windows_longer_chunks_in_bf16(host, tiny_policy):
     found = [products_by_window(host, tiny_policy(), 50, True, FRT_BF16_MAX_TOKENS=it)[0] for it in ("", "49", "50")]
     assert [counts.get("b_denseffn") for counts in found] == [None, None, 20]
+
+
+def test_a_folded_restart_sets_its_switches_for_that_moment_unless_the_user_has(host, tiny_policy, monkeypatch):
+    network, seen = Network(host.flashrt, tiny_policy(), threads=1, cpu=True), []
+    monkeypatch.setenv("FRT_FP8_MIN_TOKENS", "129")
+    monkeypatch.delenv("FRT_BF16_MAX_TOKENS", raising=False)
+
+    def look(*_arguments):
+        seen.append((os.environ["FRT_FP8_MIN_TOKENS"], os.environ.get("FRT_BF16_MAX_TOKENS")))
+        return True
+
+    monkeypatch.setattr(network._library, "frt_policy_restart", look)
+    for folded in (True, False):
+        network.restart(Form(folded=folded))
+    assert seen == [("129", "64"), ("129", None)]
 
 
 def test_the_command_takes_recorded_messages_and_holds_the_rest_out(run, tiny_policy, tmp_path):
