@@ -52,8 +52,12 @@ class Preparer:
         tokens = self._tokenize(_task(observation), state)
         if noise is None:
             noise = self._random.standard_normal(self._noise_shape)
+        side = self._sizes.side
+        pixels = np.empty((len(images), 3, side, side), np.float32)
+        for image, view in zip(images, pixels, strict=True):
+            prepare_image(image, side, self._processing.origin, view)
         return Inputs(
-            np.stack([prepare_image(image, self._sizes.side, self._processing.origin) for image in images]),
+            pixels,
             np.array(tokens, np.int32),
             np.ascontiguousarray(_shaped("noise", noise, self._noise_shape), np.float32),
             state,

@@ -23,9 +23,9 @@ std::vector<T> counting(T first, size_t count) {
 }
 
 // A row for each patch, ordered as the convolution's weights are: channel, line, column.
-std::vector<float> cut_patches(const Model & model, const float * pixels, int views) {
+void cut_patches(const Model & model, const float * pixels, int views, std::vector<float> & rows) {
     const size_t side = model.side, patch = model.patch, across = side / patch;
-    std::vector<float> rows(views * across * across * 3 * patch * patch);
+    rows.resize(views * across * across * 3 * patch * patch);
     float * out = rows.data();
     for (size_t index = 0; index < views * across * across; ++index) {
         const size_t view = index / (across * across), top = index / across % across * patch;
@@ -34,7 +34,6 @@ std::vector<float> cut_patches(const Model & model, const float * pixels, int vi
             out = std::copy_n(corner + (line / patch * side + line % patch) * side, patch, out);
         }
     }
-    return rows;
 }
 
 using Maxima = std::vector<std::pair<Tensor, float>>; // each weight, and the amax of its input
@@ -70,7 +69,8 @@ public:
         const int used = images_ + int(tokens.size());
         tokens.resize(text_);
         upload(inputs_.tokens, tokens);
-        upload(inputs_.patches, cut_patches(model_, pixels, views_));
+        cut_patches(model_, pixels, views_, patches_);
+        upload(inputs_.patches, patches_);
         ggml_backend_tensor_set(inputs_.noise, noise, 0, ggml_nbytes(inputs_.noise));
         upload(inputs_.chunk.positions, counting<int32_t>(used, model_.chunk));
 
@@ -128,6 +128,7 @@ private:
     Program program_;
     Inputs inputs_;
     Outputs outputs_;
+    std::vector<float> patches_; // kept, so that an inference touches no fresh pages
 };
 
 void require_range(int value, int most, const char * what) {
