@@ -2,8 +2,13 @@
 
 import random
 
+import numpy as np
 import pytest
 
+from ggml_flashrt.host.ggml import new_graph
+from ggml_flashrt.host.graph import empty_graph
+from ggml_flashrt.host.probe import Probe
+from ggml_flashrt.models.tensors import TYPE_IDS
 from kit.cases import PLAIN, STAGES, WHOLE_LAYERS
 from kit.matchings import (
     clashing_outputs,
@@ -130,3 +135,25 @@ def test_the_cpu_allocators_own_reuse_is_safe(record, family, tokens):
         matching = graph.match()
     assert matching.matches
     assert (clashing_outputs(matching), swallowed(matching)) == ([], [])
+
+
+@each_form
+@pytest.mark.parametrize("copied", ["matrix", "scales"])
+def test_no_output_lands_on_the_schedulers_copy_of_experts(host, llama, tokens, copied):
+    """Those of the CPU are copied for one node. Stock's weighted sum keeps the scaled product from running in place."""
+    with new_graph(host.flashrt, cpu=True) as builder, empty_graph(Probe(host.probe)) as graph:
+        leaves = {
+            "matrix": builder.encoded(np.ones((8, 64, 256)), TYPE_IDS["NVFP4"]),
+            "scales": builder.weight(np.ones((8, 1), np.float32)),
+        }
+        builder.expand(builder.op("view_1d", leaves[copied], 0, 0))  # node 0, for its address
+        ids = builder.input(np.zeros((tokens, 2), np.int32))
+        product = builder.op("mul_mat_id", leaves["matrix"], builder.input(np.ones((tokens, 2, 256), np.float32)), ids)
+        factors = builder.op("get_rows", builder.op("repeat_4d", leaves["scales"], 1, 8, tokens, 1), ids)
+        builder.output(builder.op("mul", product, factors))
+        builder.allocate()
+        for node in builder.nodes():
+            graph.add(node)
+        last = first_match(graph.match(), form("matvec_id", tokens)).last
+        graph.alias(last, 0)
+        assert "a copy of the weights" in reasons(graph.match(), form("matvec_id", tokens))

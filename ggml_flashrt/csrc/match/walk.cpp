@@ -123,6 +123,17 @@ bool Walk::seal(const std::vector<Tensor> & written) const {
         }
     }
     ggml_tensor * const * nodes = site_->graph->nodes;
+    // The scheduler's copy of a matrix, or of its experts' scales, is free once its node has run. A window writes
+    // sooner.
+    for (int index = site_->first; index <= last_; ++index) {
+        Tensor node = nodes[index];
+        const bool reads_weights = (is_product(node) && !is_rotation(node)) ||
+                                   (node->op == GGML_OP_REPEAT && viewed(node->src[0])->op == GGML_OP_NONE);
+        if (reads_weights &&
+            std::any_of(written.begin(), written.end(), [&](Tensor out) { return overlap(out, node->src[0]); })) {
+            return decline("an output overwrites a copy of the weights");
+        }
+    }
     if (site_->forks && std::any_of(nodes + site_->first, nodes + last_ + 1, site_->forks)) {
         return decline("the host forks streams inside the window");
     }
