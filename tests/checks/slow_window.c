@@ -1,4 +1,4 @@
-// Preloaded in front of the real overlay. The window that PLANT_SLOW names also clears 256 MiB each time that it runs.
+// Preloaded in front of the real overlay. The window that PLANT_SLOW names also clears 2 GiB each time that it runs.
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <stdlib.h>
@@ -7,7 +7,8 @@
 #define CREATE "_Z14flashrt_createi12flashrt_host"
 #define RUN "_Z11flashrt_runP15flashrt_contextPK11ggml_cgraphi"
 
-enum { kBytes = 256 << 20, kMostContexts = 4096 };
+static const size_t kBytes = (size_t)2 << 30; // far longer than stock's experts take in a tiny model
+enum { kMostContexts = 4096 };
 
 struct host { // flashrt_host
     void * backend;

@@ -150,4 +150,5 @@ def test_a_slow_window_of_the_real_overlay_is_turned_off(host, tiny_model, tmp_p
     switches = model_switches(host, check_model(tiny_model("qwen35-35b")), {"--cache-type-k": "q8_0"}, {})
     (record,) = latest_model_records()
     assert (record.failed, record.gaps) == ({}, []) and {"recurrent", "b_moeffn", "b_attn"} <= set(record.passed)
-    assert {f"b_moeffn:{span}@0" for span in ("2-4", "5-8", "9-32", "33-128")} <= set(switches[OFF_LIST].split(","))
+    entries = {entry for entry in switches[OFF_LIST].split(",") if entry.startswith(("b_moeffn:", "all:"))}
+    assert entries == {f"b_moeffn:{span}@0" for span in ("2-4", "5-8", "9-32", "33-128")}, record
