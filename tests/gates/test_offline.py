@@ -110,7 +110,7 @@ def test_a_bound_lets_windows_take_more_and_never_less(host):
 
 @pytest.mark.parametrize("family", ["flint", "granitemoe", "llama", "qwen3moe"])
 def test_the_committed_golden_opens_and_is_for_the_pinned_host_and_windows(family):
-    path = layout.PROJECT / f"qualification/goldens/{family}-tiny.nvidia-h200.yaml"
+    path = layout.PROJECT / f"qualification/goldens/{family}-tiny.nvidia-h100-80gb-hbm3.yaml"
     golden = read_document(path, "golden", Golden)
     assert golden.setup["host"] == PINNED.host.commit
     assert {"qkv", "b_qkv", "p_qkv"} <= set(golden.fired) <= set(PINNED.structures)

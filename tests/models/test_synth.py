@@ -42,7 +42,7 @@ def test_parameter_counts_are_the_real_models(name, billions):
 
 @pytest.mark.parametrize("name", [name for name in PRESETS if name.endswith("-tiny")])
 def test_a_released_tiny_preset_has_the_bytes_of_its_golden(tiny_model, name):
-    golden = (PROJECT / f"qualification/goldens/{name}.nvidia-h200.yaml").read_text()
+    golden = (PROJECT / f"qualification/goldens/{name}.nvidia-h100-80gb-hbm3.yaml").read_text()
     assert hashlib.sha256(tiny_model(name).read_bytes()).hexdigest() in golden
 
 

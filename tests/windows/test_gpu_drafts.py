@@ -34,6 +34,16 @@ def test_attention_has_no_bad_value(runner, verdict, types):
     verdict.conclude()
 
 
+@pytest.mark.gpu
+def test_more_splits_than_one_launch_joins(runner, verdict):
+    """Heads of 512 have a split for every 64 cells here, and a launch joins 256."""
+    trial = Trial("16,500 cells", WIDE_HEADS["256-and-512"], [*[prompt(1650, keep=False)] * 10, prompt(4)])
+    (ours,) = runner.flashrt([trial], REFERENCE_ON | INVARIANT)
+    if verdict.finished(trial.name, ours):
+        verdict.add(trial.name, agrees_with_reference(ours, ["b_attn"]))
+    verdict.conclude()
+
+
 def in_steps_of(width, tokens=384):
     return [prompt(min(width, tokens - first)) for first in range(0, tokens, width)]
 

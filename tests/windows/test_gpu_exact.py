@@ -46,8 +46,9 @@ def test_variants(compare, groups):
     compare([Trial(name, case, DECODE) for group in groups for name, case in GROUPS[group].items()])
 
 
-def test_published_mixes(compare):
-    compare([Trial(name, case, DECODE) for name, case in PUBLISHED.items()])
+@pytest.mark.parametrize("types", [(F16, F16), *CACHE_TYPES.values()], ids=["f16", *CACHE_TYPES])
+def test_published_mixes(compare, types):
+    compare([Trial(name, with_cache(case, *types), DECODE) for name, case in PUBLISHED.items()])
 
 
 @pytest.mark.parametrize("unified", [False, True])
@@ -67,7 +68,7 @@ def test_attention_at_each_of_stocks_splittings(compare, unified):
 @pytest.mark.parametrize("types", [(F16, F16), *CACHE_TYPES.values()], ids=["f16", *CACHE_TYPES])
 def test_attention_with_each_head_size_and_cache_type(compare, types, unified):
     steps = [step for tokens in (300, 1021, 3000, 4400) for step in (*DECODE[:3], prompt(tokens, keep=False))]
-    cases = WIDE_HEADS | {name: HEADS[name] for name in ("flint", "groups-of-3")}
+    cases = WIDE_HEADS | {name: HEADS[name] for name in ("flint", "groups-of-3", "groups-of-12")}
     trials = [
         Trial(name, replace(with_cache(case, *types, kv_unified=unified), also=("attn",)), steps + DECODE[:3])
         for name, case in cases.items()

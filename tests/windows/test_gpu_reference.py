@@ -42,3 +42,18 @@ def test_no_value_is_bad(runner, verdict, due, cases, variables):
         if verdict.finished(trial.name, ours):
             verdict.add(trial.name, agrees_with_reference(ours, expected, trial.case.worst))
     verdict.conclude()
+
+
+@pytest.mark.parametrize("snapshots", [0, 3])
+@pytest.mark.parametrize("name", ["qwen35-35b", "nemotron-30b"])
+def test_a_recurrent_prefill_in_chunks(runner, verdict, name, snapshots):
+    """The second batch starts from a state, and has a short chunk. Each snapshot has a chunk of its own."""
+    case = replace(PUBLISHED[name], context={"n_rs_seq": snapshots})
+    trials = [
+        Trial("one sequence", case, [prompt(512), prompt(203)]),
+        Trial("three sequences", case, [across(range(3), 48), across(range(3), 50)]),
+    ]
+    for trial, ours in zip(trials, runner.flashrt(trials, REFERENCE_ON), strict=True):
+        if verdict.finished(trial.name, ours):
+            verdict.add(trial.name, agrees_with_reference(ours, ["p_recurrent"]))
+    verdict.conclude()

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from ggml_flashrt.host.rig import MMA_PREFILL, STAND_IN
-from kit.cases import CACHE_TYPES, HEADS, MANY_EXPERTS, PLAIN, PUBLISHED, SHAPES, WIDE_HEADS, Case, with_cache
+from kit.cases import CACHE_TYPES, F16, HEADS, MANY_EXPERTS, PLAIN, PUBLISHED, SHAPES, WIDE_HEADS, Case, with_cache
 from kit.fp8 import pretend_calibration
 from kit.judges import all_fired
 from kit.trials import TRACE_VARIABLE, Trial, across, prompt
@@ -80,14 +80,17 @@ def test_exact_prefill(sanitize, host, tool):
 
 
 @each_tool
-def test_attention_over_a_long_cache(sanitize, runner, tool):
+@pytest.mark.parametrize(
+    ("types", "kernel"), [((F16, F16), "attend_mmas"), (CACHE_TYPES["q8_0"], "attend_long_quants")], ids=["f16", "q8_0"]
+)
+def test_attention_over_a_long_cache(sanitize, runner, tool, types, kernel):
     """The kernels that fill the cache are not watched, so that they run at full speed."""
     case = HEADS["flint"]
-    case = replace(case, preset=replace(case.preset, layers=2, dense_layers=1), context={"kv_unified": False})
+    case = with_cache(replace(case, preset=replace(case.preset, layers=2, dense_layers=1)), *types, kv_unified=False)
     trial = Trial("long", case, [step for _ in range(2) for step in (prompt(4200, keep=False), prompt(1))])
     (traced,) = runner.flashrt([trial], {TRACE_VARIABLE: "1"})
-    assert {"attend_mmas", "join_parts"} <= traced.kernels, traced.crash
-    sanitize(tool, [trial], lambda _: ["attn"], kernels=("attend_vectors", "attend_mmas", "join_parts"))
+    assert {kernel, "join_parts"} <= traced.kernels, traced.crash
+    sanitize(tool, [trial], lambda _: ["attn"], kernels=("attend_vectors", kernel, "join_parts"))
 
 
 @each_tool
@@ -100,6 +103,15 @@ def test_each_cache_type(sanitize, tool, types):
         for unified in (False, True)
     ]
     sanitize(tool, trials, lambda _: ["attn", "b_attn"], kernels=("attend_", "join_", "finish_head", "run_program"))
+
+
+@each_tool
+def test_the_snapshots_of_drafts(sanitize, tool):
+    steps = [PREFILL, prompt(4), across(range(2), 3)]
+    names = ("qwen35-35b", "nemotron-30b")
+    trials = [Trial(name, replace(PUBLISHED[name], context={"n_rs_seq": 3}), steps) for name in names]
+    trials = [without_cublas(trial)[-1] for trial in trials]
+    sanitize(tool, trials, lambda _: ["p_recurrent", "b_recurrent"], kernels=("_steps", "_chunks", "save_states"))
 
 
 @each_tool

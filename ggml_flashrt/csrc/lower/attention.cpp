@@ -59,11 +59,14 @@ static void lower_splits(Lowering & to, Args args) {
     const size_t partials = size_t(together) * plan.queries * plan.heads * args.splits;
     args.partial_out = to.scratch.take<float>(partials * plan.head_size);
     args.partial_stats = to.scratch.take<float>(partials * 2);
+    float * const joined_stats = to.scratch.take<float>(partials * 2);
     for (int first = 0; first < plan.sequences; first += together) {
         static_cast<AttentionPlan &>(args) = part_of(plan, first, std::min(together, plan.sequences - first));
         to.add(args);
-        for (int stride = 1; stride == 1 || stride < args.splits; stride *= JoinArgs::kJoinedSplits) {
-            to.add(JoinArgs{args, stride});
+        for (JoinArgs join{args, 1, joined_stats}; join.stride == 1 || join.stride < args.splits;
+             join.stride *= JoinArgs::kPassSplits) {
+            to.add(join);
+            std::swap(join.partial_stats, join.joined_stats);
         }
     }
 }

@@ -106,13 +106,21 @@ void lower(Lowering & to, const ProjectionPlan & plan) {
     to.trace = {{nullptr, in.staged}, {}, nullptr, in.routing.ids};
 }
 
-void project(Lowering & to, const Projections & products) {
+void project(Lowering & to, const Projections & products, const std::vector<LogitsArgs> & aside) {
     const int tokens = products.tokens;
     StageArgs in{products.x, products.matrices[0].width, tokens, products.norm, nullptr, nullptr,
                  {},         products.constant};
     in.staged = take_staged(to, tokens, in.width);
     in.normed = products.normed ? products.normed : take_traced(to, tokens, in.width);
+    const bool beside = !aside.empty() && !is_wide(tokens);
+    const auto add_aside = [&](bool now) {
+        for (size_t i = 0; now && i < aside.size(); ++i) {
+            to.add(aside[i]);
+        }
+    };
+    add_aside(!beside);
     stage_for(to, in, products.matrices[0], tokens);
+    add_aside(beside);
     std::vector<Product> all;
     for (size_t i = 0; i < std::size(products.matrices); ++i) {
         if (products.matrices[i].data) {
@@ -122,9 +130,9 @@ void project(Lowering & to, const Projections & products) {
     }
     // Of four products, the first has a launch of its own, being the likeliest to have another format.
     const bool apart = all.size() > 3;
-    MatmulArgs args{{}, tokens, {}, products.constant, apart, apart};
+    MatmulArgs args{{}, tokens, {}, products.constant, apart || beside, apart || beside};
     if (apart) {
-        multiply(to, {{all[0]}, tokens, {}, products.constant});
+        multiply(to, {{all[0]}, tokens, {}, products.constant, beside, beside});
     }
     std::copy(all.begin() + apart, all.end(), args.products);
     multiply(to, args);

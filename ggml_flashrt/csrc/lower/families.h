@@ -36,7 +36,8 @@ namespace batched {
 Routing take_routing(Carver & scratch, const GivenIds & given, int tokens);
 void clear_groups(Lowering & to, const Groups & groups);
 
-void project(Lowering & to, const Projections & products);
+// `aside` are small products of the same input, which run beside the others if they can.
+void project(Lowering & to, const Projections & products, const std::vector<LogitsArgs> & aside = {});
 void lower(Lowering & to, const ProjectionPlan & plan);
 void lower(Lowering & to, const NormedPlan & plan);
 void lower(Lowering & to, const FfnPlan & plan);

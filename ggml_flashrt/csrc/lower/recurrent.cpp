@@ -2,8 +2,8 @@
 
 namespace flashrt::recurrent {
 
-// The norm and the gate, as a row program.
-static RowsPlan ending(const MixerArgs & args) {
+// The norm, and the gate unless `read` is `gated` already, as a row program.
+static RowsPlan ending(const MixerArgs & args, bool gated) {
     const Slab & gate = args.inputs[RecurrentPlan::gate];
     const RowOperand gates{gate.data, args.columns(), gate.stride};
     RowsPlan rows{args.tokens * args.columns(), args.norm_width, args.out};
@@ -14,7 +14,7 @@ static RowsPlan ending(const MixerArgs & args) {
         rows.add({RowStep::mul});
     };
     rows.add({RowStep::load, rows.whole(args.read)});
-    if (gates_first) {
+    if (gates_first && !gated) {
         add_gate();
     }
     rows.add_norm(args.out_norm.eps);
@@ -22,12 +22,13 @@ static RowsPlan ending(const MixerArgs & args) {
     if (!gates_first) {
         add_gate();
     }
-    rows.overwrites_operand = args.overwrites_gate;
+    rows.overwrites_operand = args.overwrites_gate && !gated;
     return rows;
 }
 
 // The router's kernel takes the precise products: both at once, if they have one format.
-static void add_precise(Lowering & to, const MixerArgs & args, float * const * outs) {
+static std::vector<batched::LogitsArgs> precise_products(Lowering & to, const MixerArgs & args, float * const * outs) {
+    std::vector<batched::LogitsArgs> launches;
     for (int i = RecurrentPlan::rate; i < RecurrentPlan::kInputs; ++i) {
         if (const Weights & matrix = args.matrices[i]; args.is_precise(i)) {
             batched::LogitsArgs logits{args.x, args.tokens, args.norm, {matrix}, {matrix.rows}, outs[i]};
@@ -38,9 +39,10 @@ static void add_precise(Lowering & to, const MixerArgs & args, float * const * o
                 logits.shared_rows = args.matrices[i].rows;
                 logits.shared_logits = outs[i];
             }
-            to.add(logits);
+            launches.push_back(logits);
         }
     }
+    return launches;
 }
 
 static void add_products(Lowering & to, MixerArgs & args) {
@@ -54,8 +56,7 @@ static void add_products(Lowering & to, MixerArgs & args) {
     if (lone) {
         return one_token::project(to, products);
     }
-    add_precise(to, args, products.outs);
-    batched::project(to, products);
+    batched::project(to, products, precise_products(to, args, products.outs));
 }
 
 // Up to 128 tokens, a step's bits must not depend on where the batch starts, as they would in chunks.
@@ -92,16 +93,20 @@ void lower(Lowering & to, const RecurrentPlan & plan) {
         add_products(to, args);
     }
     args.early = plan.constant && (plan.x || !saves);
-    unsigned * const readers = to.scratch.counters();
-    if (plan.kind == RecurrentPlan::delta_net && plan.norm_width == ShortArgs::kColumns &&
-        to.try_add(ShortArgs{args, readers})) {
+    ShortArgs few{args, to.scratch.counters()};
+    // An SM writes states slowly, so snapshots are spread over the GPU.
+    if (plan.snapshots > 1 && plan.sequences * plan.columns() <= 64 * to.device.sm_count) {
+        few.block_columns = 32;
+    }
+    if (plan.kind == RecurrentPlan::delta_net && plan.norm_width == few.block_columns && to.try_add(few)) {
         return;
     }
-    args.read = to.scratch.take<float>(size_t(plan.tokens) * plan.columns());
-    if (!to.try_add(ShortArgs{args, readers})) {
+    few.read = args.read = to.scratch.take<float>(size_t(plan.tokens) * plan.columns());
+    const bool is_short = to.try_add(few);
+    if (!is_short) {
         add_scan(to, to.add(ConvolveArgs{args, to.scratch.take<float>(size_t(plan.tokens) * plan.channels())}));
     }
-    lower_rows(to, ending(args));
+    lower_rows(to, ending(args, is_short && plan.kind == RecurrentPlan::mamba));
 }
 
 } // namespace flashrt::recurrent

@@ -20,7 +20,7 @@ from ggml_flashrt.host.cupti_library import cupti_library
 from ggml_flashrt.host.probe import Probe
 from kit.trials import TRACE_VARIABLE, TRIAL_MARK, Outcome
 
-LONGEST_TEXT = 16_384
+LONGEST_TEXT = 32_768
 
 
 class Watch(ctypes.Structure):

@@ -57,9 +57,11 @@ Grid configure(QueriesArgs & args, const Device & device) {
 }
 
 Grid configure(JoinArgs & args, const Device &) {
-    return {{ceil_div(args.out_rows() * args.slices(), JoinArgs::kWarps),
-             ceil_div(args.splits, args.stride * JoinArgs::kJoinedSplits)},
-            32 * JoinArgs::kWarps};
+    args.team = std::min(ceil_div(args.splits, args.stride * JoinArgs::kFan), JoinArgs::kFan);
+    const int teams = std::max(JoinArgs::kLeastWarps / args.team, 1);
+    return {
+        {ceil_div(args.out_rows() * args.slices(), teams), ceil_div(args.splits, args.stride * JoinArgs::kPassSplits)},
+        32 * args.team * teams};
 }
 
 Grid configure(ExactPrefillArgs & args, const Device & device) {

@@ -47,13 +47,16 @@ struct QueriesArgs : PartialArgs {
 Grid configure(QueriesArgs & args, const Device & device);
 void launch(const Queue & queue, const Grid & grid, const QueriesArgs & args);
 
-// Joins those splits, kJoinedSplits at a time. The last pass writes the output.
+// Joins those splits. A warp takes kFan of them, and a team of up to kFan warps their results. The last pass writes the
+// output.
 struct JoinArgs : PartialArgs {
-    static constexpr int kJoinedSplits = 16, kWarps = 4;
+    static constexpr int kFan = 16, kPassSplits = kFan * kFan, kLeastWarps = 4;
 
-    int stride; // between the splits that hold an earlier pass's results
+    int stride;           // between the splits that hold an earlier pass's results
+    float * joined_stats; // scratch like `partial_stats`, for the next pass
+    int team = 0;         // configure finds it
 
-    constexpr int slices() const { return ceil_div(head_size, 128); } // of a row, each for a warp
+    constexpr int slices() const { return ceil_div(head_size, 128); } // of a row, each for a team
 };
 Grid configure(JoinArgs & args, const Device & device);
 void launch(const Queue & queue, const Grid & grid, const JoinArgs & args);

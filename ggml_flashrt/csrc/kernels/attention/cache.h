@@ -55,11 +55,17 @@ public:
         prefetch(first_ + size_t(cell) * stride_ + further_bytes);
     }
 
-    // Zeros for a negative cell.
-    template <int kBytes = 16>
-    __device__ __forceinline__ void copy_or_zero(void * shared, int cell, Eviction eviction, int further = 0) const {
-        copy_unit_async<kBytes>(shared, first_ + size_t(uint32_t(max(cell, 0))) * stride_ + kBytes * further, cell >= 0,
-                                eviction);
+    // Every eighth piece from the thread's own, of which there are `left` in all. Zeros for a negative cell.
+    template <int kBytes, int kMost>
+    __device__ __forceinline__ void copy_or_zero(void * shared, int cell, int left, Eviction eviction) const {
+        const uint32_t to = unsplit_address(shared);
+        const char * const from = first_ + size_t(uint32_t(max(cell, 0))) * stride_;
+#pragma unroll
+        for (int further = 0; further < kMost; further += 8) {
+            if (further < left) {
+                copy_or_zero_async<kBytes>(to + kBytes * further, from + kBytes * further, cell >= 0, eviction);
+            }
+        }
     }
 
 private:

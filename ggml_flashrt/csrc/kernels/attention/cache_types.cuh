@@ -9,31 +9,56 @@
 
 namespace flashrt {
 
-// A warp stores `count` values from `column` on. A lane holds values lane, lane + 32, and so on.
+// The largest in the warp.
+__device__ __forceinline__ float warp_magnitude(float x) {
+    return __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(fabsf(x))));
+}
+
+// A warp stores `count` values from `column` on. A lane holds values lane, lane + 32, and so on. All blocks' steps are
+// found before any is stored, so that their shuffles overlap.
 template <int kPerLane>
 __device__ __forceinline__ void encode(CacheType type, void * row, int column, int count, const float (&x)[kPerLane]) {
     const int lane = threadIdx.x % 32, block_bytes = cache_block_bytes(type);
+    if (type == GGML_TYPE_BF16) {
 #pragma unroll
-    for (int j = 0; j < kPerLane; ++j) {
-        if (type == GGML_TYPE_BF16) {
+        for (int j = 0; j < kPerLane; ++j) {
             if (32 * j + lane < count) {
                 static_cast<nv_bfloat16 *>(row)[column + 32 * j + lane] = __float2bfloat16(x[j]);
             }
-        } else if (32 * j < count) {
-            char * const block = static_cast<char *>(row) + (column / 32 + j) * block_bytes;
-            const float amax = __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(fabsf(x[j]))));
-            const int largest = __ffs(__ballot_sync(kAllLanes, fabsf(x[j]) == amax)) - 1;
-            const float signed_amax = amax == 0.0f ? 0.0f : __shfl_sync(kAllLanes, x[j], largest);
-            const float step = type == GGML_TYPE_Q8_0 ? amax * (1.0f / 127.0f) : signed_amax * -0.125f;
-            const float inverse = step == 0.0f ? 0.0f : reciprocal(step);
-            const int nibble = min(int(fmaf(x[j], inverse, 8.5f)), 15);
-            const int nibbles = nibble | __shfl_down_sync(kAllLanes, nibble, 16) << 4;
-            if (lane < block_bytes - 2) {
-                block[2 + lane] = type == GGML_TYPE_Q8_0 ? int(roundf(x[j] * inverse)) : nibbles;
-            }
-            if (lane == 0) {
-                *reinterpret_cast<half *>(block) = __float2half(step);
-            }
+        }
+        return;
+    }
+    float steps[kPerLane];
+    int codes[kPerLane];
+    const auto inverse = [](float step) { return step == 0.0f ? 0.0f : reciprocal(step); };
+#pragma unroll
+    for (int j = 0; j < kPerLane; ++j) {
+        steps[j] = warp_magnitude(x[j]);
+    }
+    if (type == GGML_TYPE_Q8_0) {
+#pragma unroll
+        for (int j = 0; j < kPerLane; ++j) {
+            steps[j] *= 1.0f / 127.0f;
+            codes[j] = int(roundf(x[j] * inverse(steps[j])));
+        }
+    } else {
+#pragma unroll
+        for (int j = 0; j < kPerLane; ++j) {
+            const int first = __ffs(__ballot_sync(kAllLanes, fabsf(x[j]) == steps[j])) - 1;
+            const float largest = __shfl_sync(kAllLanes, x[j], first);
+            steps[j] = (steps[j] == 0.0f ? 0.0f : largest) * -0.125f;
+            const int nibble = min(int(fmaf(x[j], inverse(steps[j]), 8.5f)), 15);
+            codes[j] = nibble | __shfl_down_sync(kAllLanes, nibble, 16) << 4;
+        }
+    }
+    char * block = static_cast<char *>(row) + column / 32 * block_bytes;
+#pragma unroll
+    for (int j = 0; j < kPerLane; ++j, block += block_bytes) {
+        if (32 * j < count && lane < block_bytes - 2) {
+            block[2 + lane] = codes[j];
+        }
+        if (32 * j < count && lane == 0) {
+            *reinterpret_cast<half *>(block) = __float2half(steps[j]);
         }
     }
 }

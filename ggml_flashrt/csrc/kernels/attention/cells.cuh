@@ -51,7 +51,7 @@ public:
 
     __device__ CellBuffer(const CellSource & source, Rows & rows)
         : rows_(rows), source_(source), type_(source.cache.type),
-          reader_(source.cache, source.sequence, source.kv_head, first_unit(), kUnit) {}
+          reader_(source.cache, source.sequence, source.kv_head, threadIdx.x % 8, kUnit) {}
 
     __device__ uint4 & piece(int row, int index) const { return rows_[row][index ^ row % 8]; }
 
@@ -59,13 +59,7 @@ public:
     __device__ __forceinline__ void request(const Column & column, bool wanted = true) const {
         __syncwarp();
         if (kKind == Cells::stored ? wanted : __any_sync(kAllLanes, column.visible())) {
-            const int cell = column.visible() && !is_fresh(column) ? max(column.cell, 0) : -1;
-            const Eviction eviction = source_.streams ? Eviction::first : Eviction::normal;
-            if constexpr (kKind == Cells::stored) {
-                copy_eight_rows_at_once(cell, eviction);
-            } else {
-                copy_row_by_row(cell, eviction);
-            }
+            copy_rows(column.visible() && !is_fresh(column) ? max(column.cell, 0) : -1);
         }
         commit_copies();
     }
@@ -74,15 +68,16 @@ public:
     __device__ __forceinline__ void read_ahead(const Column & column) const {
         static_assert(kKind == Cells::stored && kCells == 8, "a lane must hold its own row's column");
         if (column.visible()) {
-            const int unit = (units() - 1) * first_unit() / 3; // spread from the first to the last
-            reader_.read_ahead(max(column.cell, 0), (unit - first_unit()) * kUnit);
+            const int unit = (units() - 1) * (threadIdx.x % 32 / 8) / 3; // spread from the first to the last
+            reader_.read_ahead(max(column.cell, 0), (unit - int(threadIdx.x % 8)) * kUnit);
         }
     }
 
-    // Waits for the last request but one.
+    // Waits for all requests but the last kLater.
+    template <int kLater = 1>
     __device__ __forceinline__ void land(const Column & column) const {
         const int lane = threadIdx.x % 32;
-        await_copies<1>();
+        await_copies<kLater>();
         __syncwarp();
         for (uint32_t rows = __ballot_sync(kAllLanes, lane < kCells && is_fresh(column)); rows; rows &= rows - 1) {
             const int row = __ffs(rows) - 1;
@@ -100,49 +95,24 @@ public:
     }
 
 private:
-    static constexpr int kPieces = kHeadSize / 8, kRowLanes = kPieces < 32 ? kPieces : 32;
+    static constexpr int kPieces = kHeadSize / 8;
     static constexpr int kUnit = kKind == Cells::f16 ? 16 : head_unit_bytes(kHeadSize);
 
     __device__ char * bytes_of(int row) const { return reinterpret_cast<char *>(rows_[row]); }
 
     __device__ int units() const { return kHeadSize / 32 * cache_block_bytes(type_) / kUnit; }
 
-    // Where a lane starts in a row, in units.
-    static __device__ int first_unit() {
-        return kKind == Cells::stored ? threadIdx.x % 32 / 8
-                                      : threadIdx.x % (kKind == Cells::f16 ? kRowLanes : 32);
-    }
-
-    // Every eighth lane takes the same row.
-    __device__ __forceinline__ void copy_eight_rows_at_once(int own_cell, Eviction eviction) const {
+    // Eight lanes take a row.
+    __device__ __forceinline__ void copy_rows(int own_cell) const {
+        constexpr int kMostUnits = sizeof(rows_[0]) / kUnit;
+        const int unit = threadIdx.x % 8;
 #pragma unroll
-        for (int first = 0; first < kCells; first += 8) {
-            const int row = first + threadIdx.x % 8;
-            const int cell = kCells == 8 ? own_cell : __shfl_sync(kAllLanes, own_cell, row);
-            char * const to = bytes_of(row) + first_unit() * kUnit;
-#pragma unroll
-            for (int further = 0; further * kUnit < int(sizeof(rows_[0])); further += 4) {
-                if (first_unit() + further < units()) {
-                    reader_.copy_or_zero<kUnit>(to + further * kUnit, cell, eviction, further);
-                }
-            }
-        }
-    }
-
-    __device__ __forceinline__ void copy_row_by_row(int own_cell, Eviction eviction) const {
-        const int lane = threadIdx.x % 32;
-#pragma unroll(kKind == Cells::f16 ? kCells : 8)
-        for (int first = 0; first < kCells; first += kKind == Cells::f16 ? 32 / kRowLanes : 1) {
-            const int row = first + (kKind == Cells::f16 ? lane / kRowLanes : 0);
-            const int cell = __shfl_sync(kAllLanes, own_cell, row);
-#pragma unroll
-            for (int further = 0; further < kPieces; further += 32) {
-                if constexpr (kKind == Cells::f16) {
-                    reader_.copy_or_zero(&piece(row, first_unit() + further), cell, eviction, further);
-                } else if (lane + further < units()) {
-                    reader_.copy_or_zero<kUnit>(bytes_of(row) + (lane + further) * kUnit, cell, eviction, further);
-                }
-            }
+        for (int first = 0; first < kCells; first += 4) {
+            const int row = first + threadIdx.x % 32 / 8;
+            reader_.copy_or_zero<kUnit, kMostUnits>(
+                kKind == Cells::f16 ? static_cast<void *>(&piece(row, unit)) : bytes_of(row) + unit * kUnit,
+                __shfl_sync(kAllLanes, own_cell, row), kKind == Cells::f16 ? kMostUnits : units() - unit,
+                source_.streams ? Eviction::first : Eviction::normal);
         }
     }
 
@@ -151,25 +121,32 @@ private:
     }
 
     __device__ __forceinline__ void expand() const {
-        constexpr int kTurns = kCells * kPieces / 32, kTogether = kTurns < 4 ? kTurns : 4;
+        const auto from_codes = [&](CacheType type) {
+            rewrite([&](int row, int index) { return CacheCodes(type, 8 * index).piece(bytes_of(row)); });
+        };
+        if (type_ == GGML_TYPE_Q8_0) {
+            from_codes(GGML_TYPE_Q8_0);
+        } else if (type_ == GGML_TYPE_Q4_0) {
+            from_codes(GGML_TYPE_Q4_0);
+        } else {
+            const bool narrows = type_ == GGML_TYPE_BF16 && !source_.keeps_bf16;
+            rewrite([&](int row, int index) { return narrows ? bf16_to_f16(rows_[row][index]) : rows_[row][index]; });
+        }
+        __syncwarp();
+    }
+
+    template <typename PieceAt>
+    __device__ __forceinline__ void rewrite(PieceAt piece_at) const {
+        constexpr int kTurns = kCells * kPieces / 32, kTogether = kTurns < kCells / 2 ? kTurns : kCells / 2;
         const int lane = threadIdx.x % 32;
-        const bool narrows = type_ == GGML_TYPE_BF16 && !source_.keeps_bf16;
 #pragma unroll 1
         for (int first = 0; first < kTurns; first += kTogether) {
-            const auto row_of = [&](int i) { return first * 32 / kPieces + (32 * i + lane) / kPieces; };
-            const auto index_of = [&](int i) { return (32 * i + lane) % kPieces; };
+            const auto row_of = [&](int i) { return first * 32 / kPieces + 32 * i / kPieces + lane / kPieces; };
+            const auto index_of = [&](int i) { return 32 * i % kPieces + lane % kPieces; };
             uint4 pieces[kTogether];
-            if (cache_block_bytes(type_) < 64) {
 #pragma unroll
-                for (int i = 0; i < kTogether; ++i) {
-                    pieces[i] = CacheCodes(type_, 8 * index_of(i)).piece(bytes_of(row_of(i)));
-                }
-            } else {
-#pragma unroll
-                for (int i = 0; i < kTogether; ++i) {
-                    pieces[i] = rows_[row_of(i)][index_of(i)];
-                    pieces[i] = narrows ? bf16_to_f16(pieces[i]) : pieces[i];
-                }
+            for (int i = 0; i < kTogether; ++i) {
+                pieces[i] = piece_at(row_of(i), index_of(i));
             }
             __syncwarp();
 #pragma unroll
@@ -177,7 +154,6 @@ private:
                 piece(row_of(i), index_of(i)) = pieces[i];
             }
         }
-        __syncwarp();
     }
 
     Rows & rows_;

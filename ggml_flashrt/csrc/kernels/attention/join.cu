@@ -5,22 +5,25 @@
 
 namespace flashrt::attention {
 
-constexpr int kJoinedSplits = JoinArgs::kJoinedSplits;
+constexpr int kFan = JoinArgs::kFan;
 
-// A warp joins 128 values of up to 16 of a row's splits, in order, into the first of them, or into the output if that
-// is all. A wholly masked split adds exact zeros, so a sequence's bits do not depend on the longest one.
-static __global__ void __launch_bounds__(32 * JoinArgs::kWarps, 4) join_splits(const __grid_constant__ JoinArgs args) {
-    const int quads = args.head_size / 4, stride = args.stride, start = blockIdx.y * kJoinedSplits * stride;
-    const int item = blockIdx.x * JoinArgs::kWarps + warp_index(), row = min(item / args.slices(), args.out_rows() - 1);
-    const int quad = item % args.slices() * 32 + threadIdx.x % 32;
+// A team joins 128 values of a row's splits, in order, into the first of them, or into the output if that is all. A
+// wholly masked split adds exact zeros, so a sequence's bits do not depend on the longest one.
+static __global__ void __launch_bounds__(32 * kFan, 1) join_splits(const __grid_constant__ JoinArgs args) {
+    __shared__ float4 warp_sums[kFan][32];
+    __shared__ float2 warp_stats[kFan];
+    const int warp = warp_index(), lane = threadIdx.x % 32, rank = warp % args.team;
+    const int quads = args.head_size / 4, stride = args.stride, start = (blockIdx.y * kFan + rank) * kFan * stride;
+    const int item = (blockIdx.x * blockDim.x / 32 + warp) / args.team;
+    const int row = min(item / args.slices(), args.out_rows() - 1), quad = item % args.slices() * 32 + lane;
     const bool present = item < args.out_rows() * args.slices() && quad < quads;
-    const int end = present ? min(args.splits - start, kJoinedSplits * stride) : 0;
+    const int end = present ? min(args.splits - start, kFan * stride) : 0;
     if (args.sinks) {
         prefetch(args.sinks + row % args.heads);
     }
     pdl_wait();
     const size_t partial = size_t(row) * args.splits + start;
-    float2 * const stats = reinterpret_cast<float2 *>(args.partial_stats) + partial;
+    const float2 * const stats = reinterpret_cast<float2 *>(args.partial_stats) + partial;
     float4 * const parts = reinterpret_cast<float4 *>(args.partial_out) + partial * quads + quad;
     const float sink = args.sinks ? args.sinks[row % args.heads] : -INFINITY;
     Softmax<Rounding::decode> softmax;
@@ -41,15 +44,26 @@ static __global__ void __launch_bounds__(32 * JoinArgs::kWarps, 4) join_splits(c
             sum = softmax.merge({next_stats[i].x, next_stats[i].y})(sum, next_parts[i]);
         }
     }
-    if (gridDim.y > 1) {
+    if (args.team > 1) {
+        warp_sums[warp][lane] = sum;
+        if (lane == 0) {
+            warp_stats[warp] = {softmax.top, softmax.total};
+        }
         __syncthreads();
-        if (present) {
-            *parts = sum;
+#pragma unroll 4
+        for (int other = warp + 1; rank == 0 && other < warp + args.team; ++other) {
+            sum = softmax.merge({warp_stats[other].x, warp_stats[other].y})(sum, warp_sums[other][lane]);
         }
-        if (present && quad == 0) {
-            *stats = {softmax.top, softmax.total};
+    }
+    if (!present || rank) {
+        return;
+    }
+    if (gridDim.y > 1) {
+        *parts = sum;
+        if (quad == 0) {
+            reinterpret_cast<float2 *>(args.joined_stats)[partial] = {softmax.top, softmax.total};
         }
-    } else if (present) {
+    } else {
         reinterpret_cast<float4 *>(args.out)[size_t(row) * quads + quad] =
             sum * reciprocal(softmax.total + softmax.weight(sink));
     }

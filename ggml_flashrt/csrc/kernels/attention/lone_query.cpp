@@ -43,7 +43,9 @@ Grid configure(LongQuantsArgs & args, const Device & device) {
     if (const Grid whole = configure(static_cast<LoneQueryArgs &>(args), device); whole.refusal) {
         return whole;
     }
-    if (args.splitting.form != Splitting::vector_quants || !args.streams || args.ratio <= 2 ||
+    // Narrow heads are quickly finished, so this kernel and its join win sooner.
+    const bool is_long = args.cells >= device.tuning.long_cells / (args.head_size <= 128 ? 4 : 1);
+    if (args.splitting.form != Splitting::vector_quants || !is_long || args.ratio <= 2 ||
         device.shared_bytes < LongQuantsArgs::kRoom) {
         return refuse("the cache is short or not quantized, or few heads share it");
     }

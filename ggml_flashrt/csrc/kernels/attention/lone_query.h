@@ -51,7 +51,7 @@ void launch(const Queue & queue, const Grid & grid, const LoneQueryArgs & args);
 
 // On a long quantized cache, block (4 * split + quarter, group, KV head) takes a quarter of each of a split's tiles.
 struct LongQuantsArgs : LoneQueryArgs {
-    static constexpr int kHeads = 8, kThreads = 32 * kMmaWarps;
+    static constexpr int kHeads = 8, kThreads = 32 * kVectorWarps;
     static constexpr size_t kRoom = 99 << 10;
 
     constexpr size_t all_part_floats() const { return size_t(heads) * splitting.count * 4 * quarter_floats(); }

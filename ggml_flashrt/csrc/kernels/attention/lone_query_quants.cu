@@ -44,7 +44,9 @@ __global__ void __launch_bounds__(32 * kVectorWarps, kHeadSize > 128 ? 1 : 2)
     keys.request(column, has_tiles);
     values.request(column, has_tiles);
     const Parts<kHeadSize, true> parts(args, group, shared.inbox, quarter);
-    heads.take(shared.fresh, [&](int head, int place, float x) { shared.queries.keep(head, place, x * args.scale); });
+    heads.take(shared.fresh, [&](int head, int place, float x) {
+        shared.queries.template keep<kNibbles>(head, place, x * args.scale);
+    });
 
     ValueSums<kHeadSize, LoneQueryArgs::most_quant_heads(kHeadSize)> sums;
 #pragma unroll 1
@@ -53,9 +55,10 @@ __global__ void __launch_bounds__(32 * kVectorWarps, kHeadSize > 128 ? 1 : 2)
         const bool goes_on = tile + gridDim.x < tiles;
         values.read_ahead(next); // their request has only the scores to hide behind
         keys.land(column);
-        shared.queries.template score<kNibbles>(
-            shared.cells[0][warp], group.count, column, args.cap,
-            [&](int head, int row, float score) { shared.softmax.scores[head][kVectorCells * warp + row] = score; });
+        shared.queries.template score<kNibbles>(shared.cells[0][warp], group.count, [&](int head, float score) {
+            shared.softmax.scores[head][kVectorCells * warp + threadIdx.x % 8] =
+                capped(score, args.cap) + column.mask();
+        });
         keys.request(next, goes_on);
         barrier_of<kQuarterThreads>(quarter);
         if (warp % 4 < group.count) {

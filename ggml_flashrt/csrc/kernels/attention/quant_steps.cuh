@@ -11,67 +11,64 @@ namespace flashrt::attention {
 template <int kHeadSize, int kHeads>
 struct QuantQueries {
     alignas(16) int words[kHeads][4][kHeadSize / 16 + 4]; // for each lane of a key
-    alignas(16) float2 steps[kHeads][kHeadSize / 32];     // and the sum of each block
+    alignas(16) float2 steps[kHeads][kHeadSize / 32];     // and for Q4_0 the sum of each block
 
     // A warp calls this for each block of a query.
+    template <bool kNibbles>
     __device__ __forceinline__ void keep(int head, int place, float x) {
         const int lane = threadIdx.x % 32;
-        const float step = __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(fabsf(x)))) * (1.0f / 127.0f);
+        const float step = warp_magnitude(x) * (1.0f / 127.0f);
         reinterpret_cast<int8_t *>(&words[head][place / 4 % 4][place / 16])[place % 4] =
             step == 0.0f ? 0 : int(roundf(x * reciprocal(step)));
         const auto of_four = [&](int i) { return __shfl_sync(kAllLanes, x, lane % 8 * 4 + i); };
-        const float sum = lane_sum<8>(of_four(0) + of_four(1) + of_four(2) + of_four(3));
+        const float sum = kNibbles ? lane_sum<8>(of_four(0) + of_four(1) + of_four(2) + of_four(3)) : 0.0f;
         if (lane == 0) {
             steps[head][place / 32] = {step, sum};
         }
     }
 
-    // A warp calls `keep(head, row, score)` for each of its keys. Lane r holds the column of row r.
-    template <bool kNibbles, int kCells, typename Keep>
-    __device__ __forceinline__ void score(const CellRows<Cells::stored, kHeadSize, kCells> & keys, int heads,
-                                          const Column & column, float cap, Keep keep) const {
-        constexpr int kBlocks = kHeadSize / 32, kSums = kBlocks < 4 ? 4 : 8, kRows = kCells / 8;
+    // A warp calls `keep(head, score)` with the score of key lane % 8, before the cap and the mask. It takes two heads
+    // at a time.
+    template <bool kNibbles, typename Keep>
+    __device__ __forceinline__ void score(const uint4 (*keys)[kHeadSize / 16 + 1], int heads, Keep keep) const {
+        constexpr int kBlocks = kHeadSize / 32, kSums = kBlocks < 4 ? 4 : 8;
         constexpr int kBlockBytes = cache_block_bytes(kNibbles ? GGML_TYPE_Q4_0 : GGML_TYPE_Q8_0);
-        const int row = threadIdx.x % 8, part = threadIdx.x % 32 / 8;
-        int codes[kRows][2 * kBlocks];
-        float key_steps[kRows][kBlocks], masks[kRows];
+        const int part = threadIdx.x % 32 / 8;
+        const char * key = reinterpret_cast<const char *>(keys[threadIdx.x % 8]);
+        int codes[2 * kBlocks];
+        float key_steps[kBlocks];
 #pragma unroll
-        for (int r = 0; r < kRows; ++r) {
-            const char * key = reinterpret_cast<const char *>(keys[8 * r + row]);
-            masks[r] = __shfl_sync(kAllLanes, column.mask(), 8 * r + row);
-#pragma unroll
-            for (int b = 0; b < kBlocks; ++b) {
-                const formats::Words stored(key + b * kBlockBytes + 2 + 4 * part, (b * kBlockBytes + 2) % 4);
-                codes[r][2 * b] = kNibbles ? stored[0] & 0x0f0f0f0f : stored[0];
-                codes[r][2 * b + 1] = kNibbles ? stored[0] >> 4 & 0x0f0f0f0f : stored[4];
-                key_steps[r][b] = __half2float(formats::read<half>(key + b * kBlockBytes));
-            }
+        for (int b = 0; b < kBlocks; ++b) {
+            const formats::Words stored(key + b * kBlockBytes + 2 + 4 * part, (b * kBlockBytes + 2) % 4);
+            codes[2 * b] = kNibbles ? stored[0] & 0x0f0f0f0f : stored[0];
+            codes[2 * b + 1] = kNibbles ? stored[0] >> 4 & 0x0f0f0f0f : stored[4];
+            key_steps[b] = __half2float(formats::read<half>(key + b * kBlockBytes));
         }
-#pragma unroll(2 / kRows)
-        for (int h = 0; h < heads; ++h) {
-            float sums[kRows][kSums] = {};
+        const auto own_part = [&](int head) {
+            float sums[kSums] = {};
 #pragma unroll
             for (int first = 0; first < 2 * kBlocks; first += 4) {
-                const uint4 query = *reinterpret_cast<const uint4 *>(&words[h][part][first]);
-                const float4 two = *reinterpret_cast<const float4 *>(&steps[h][first / 2]);
+                const uint4 query = *reinterpret_cast<const uint4 *>(&words[head][part][first]);
+                const float4 two = *reinterpret_cast<const float4 *>(&steps[head][first / 2]);
 #pragma unroll
-                for (int n = 0; n < 4 * kRows; ++n) {
-                    const int r = n / 4, i = first + n % 4;
-                    const float dot = __dp4a(codes[r][i], int(formats::word_of(query, i % 4)), 0);
+                for (int i = first; i < first + 4; ++i) {
+                    const float dot = __dp4a(codes[i], int(formats::word_of(query, i % 4)), 0);
                     const float step = i % 4 < 2 ? two.x : two.z, total = i % 4 < 2 ? two.y : two.w;
-                    float & sum = sums[r][i % kSums];
-                    sum = kNibbles ? fmaf(key_steps[r][i / 2], fmaf(step, dot, -total), sum)
-                                   : fmaf(key_steps[r][i / 2] * step, dot, sum);
+                    float & sum = sums[i % kSums];
+                    sum = kNibbles ? fmaf(key_steps[i / 2], fmaf(step, dot, -total), sum)
+                                   : fmaf(key_steps[i / 2] * step, dot, sum);
                 }
             }
-#pragma unroll
-            for (int r = 0; r < kRows; ++r) {
-                float sum = tree_sum<kSums>(sums[r]);
-                sum += __shfl_xor_sync(kAllLanes, sum, 16);
-                sum += __shfl_xor_sync(kAllLanes, sum, 8);
-                if (part == r) {
-                    keep(h, 8 * r + row, capped(sum, cap) + masks[r]);
-                }
+            return tree_sum<kSums>(sums);
+        };
+#pragma unroll 1
+        for (int head = 0; head < heads; head += 2) {
+            const bool upper = part >= 2; // these lanes finish the second head
+            const float first = own_part(head), second = own_part(head + 1);
+            float sum = (upper ? second : first) + __shfl_xor_sync(kAllLanes, upper ? first : second, 16);
+            sum += __shfl_xor_sync(kAllLanes, sum, 8);
+            if (part % 2 == 0) {
+                keep(head + upper, sum);
             }
         }
     }

@@ -111,23 +111,21 @@ __device__ __forceinline__ uint32_t unsplit_address(const void * shared) {
     return shared_address(shared) ^ threadIdx.y;
 }
 
-// 16 bytes, or zeros if nothing is `wanted`.
-__device__ __forceinline__ void copy_or_zero_async(void * shared, const void * global, bool wanted, Eviction eviction) {
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(unsplit_address(shared)),
-                 "l"(global), "r"(wanted ? 16 : 0), "l"(uint64_t(eviction))
-                 : "memory");
-}
-
-// The same for 4 or 8 bytes too, which go through L1.
+// 4, 8 or 16 bytes to an unsplit address, or zeros if nothing is `wanted`. Fewer than 16 go through L1.
 template <int kBytes>
-__device__ __forceinline__ void copy_unit_async(void * shared, const void * global, bool wanted, Eviction eviction) {
+__device__ __forceinline__ void copy_or_zero_async(uint32_t shared, const void * global, bool wanted,
+                                                   Eviction eviction) {
+#define FRT_COPY(level)                                                                                                \
+    asm volatile("{ .reg .pred p; setp.eq.u32 p, %3, 0; cp.async." level                                               \
+                 ".shared.global.L2::cache_hint [%0], [%1], %2, p, %4; }" ::"r"(shared),                               \
+                 "l"(global), "n"(kBytes), "r"(int(wanted)), "l"(uint64_t(eviction))                                   \
+                 : "memory")
     if constexpr (kBytes == 16) {
-        copy_or_zero_async(shared, global, wanted, eviction);
+        FRT_COPY("cg");
     } else {
-        asm volatile("cp.async.ca.shared.global.L2::cache_hint [%0], [%1], %2, %3, %4;" ::"r"(unsplit_address(shared)),
-                     "l"(global), "n"(kBytes), "r"(wanted ? kBytes : 0), "l"(uint64_t(eviction))
-                     : "memory");
+        FRT_COPY("ca");
     }
+#undef FRT_COPY
 }
 
 // `threads` threads copy `bytes`, rounded up to 16.

@@ -31,8 +31,8 @@ __device__ __forceinline__ SplitTile load_tile(const ChunkArgs::Matrix<kWidth> &
     const int lane = threadIdx.x % 32, near = lane / 8 % 2, far = lane / 16;
     const bool across_first = kOperand == Operand::transposed;
     const int row = lane % 8 + 8 * (across_first ? far : near), place = 16 * tile + 8 * (across_first ? near : far);
-    return {load_tiles<kOperand == Operand::step_by_step>(&matrix.halves[0][row][place]),
-            load_tiles<kOperand == Operand::step_by_step>(&matrix.halves[1][row][place])};
+    return {load_tiles < kOperand == Operand::step_by_step > (&matrix.halves[0][row][place]),
+            load_tiles < kOperand == Operand::step_by_step > (&matrix.halves[1][row][place])};
 }
 
 // Each of 16 lanes finds what one step's residual adds, and so a column of both matrices.
@@ -72,14 +72,15 @@ __global__ void __launch_bounds__(FoldArgs::kThreads) fold_chunks(const __grid_c
     constexpr int kHeadsAtOnce = FoldArgs::kThreads / kChunk;
     __shared__ ChunkArgs::Group tiles;
     __shared__ __align__(16) float dots[2][kChunk][kChunk], gates[kHeadsAtOnce][kChunk][2]; // keys', then queries'
-    const int group = blockIdx.x, start = args.chunk_start(blockIdx.y), count = args.chunk_start(blockIdx.y + 1) - start;
+    const int group = blockIdx.x, start = args.chunk_start(blockIdx.y),
+              count = args.chunk_start(blockIdx.y + 1) - start;
     const size_t chunk = blockIdx.z * gridDim.y + blockIdx.y, first_token = blockIdx.z * args.steps() + start;
     pdl_wait();
 
     const int place = threadIdx.x % (kKeySize / 2) * 2;
     const bool is_query = threadIdx.x >= kKeySize / 2;
-    const float * from = args.convolved + first_token * args.channels() + (is_query ? args.first_query : args.first_key) +
-                         group * kKeySize;
+    const float * from = args.convolved + first_token * args.channels() +
+                         (is_query ? args.first_query : args.first_key) + group * kKeySize;
     const float scale = is_query && kKind == RecurrentPlan::delta_net ? kInverseRootOfSize : 1.0f;
 #pragma unroll
     for (int step = 0; step < kChunk; ++step) {
@@ -126,112 +127,140 @@ __global__ void __launch_bounds__(FoldArgs::kThreads) fold_chunks(const __grid_c
     }
 }
 
+constexpr int kParts = ChunkScanArgs::kParts, kOwnTiles = kKeyTiles / kParts;
+
 struct ScanShared {
     static constexpr int kSlots = 3;
 
     ChunkArgs::Group groups[kSlots];
     ChunkArgs::Head heads[kSlots];
+    alignas(16) float values[kSlots][kChunk][ChunkScanArgs::kColumns + 4];
+    float4 residuals[ChunkScanArgs::kWarps][2][32], reads[ChunkScanArgs::kWarps][2][32]; // each warp's part
     Transfer landed[kSlots];
 };
 
-// In each product, the rows are the warp's columns of the state.
+__device__ __forceinline__ void share(const TileSums & tile, float4 (&part)[2][32]) {
+    part[0][threadIdx.x % 32] = bit_cast<float4>(tile.of[0]);
+    part[1][threadIdx.x % 32] = bit_cast<float4>(tile.of[1]);
+}
+
+__device__ __forceinline__ TileSums sum_of(const float4 (*parts)[2][32], int count) {
+    float4 sums[2] = {parts[0][0][threadIdx.x % 32], parts[0][1][threadIdx.x % 32]};
+#pragma unroll
+    for (int i = 2; i < 2 * count; ++i) {
+        sums[i % 2] = sums[i % 2] + parts[i / 2][i % 2][threadIdx.x % 32];
+    }
+    return bit_cast<TileSums>(sums);
+}
+
+// In each product, the rows are the warp's columns of the state. Of the warps that share those, the first brings the
+// values, and the last writes what the queries read.
 template <RecurrentPlan::Kind kKind>
-__global__ void __launch_bounds__(32 * ChunkScanArgs::kWarps) scan_chunks(const __grid_constant__ ChunkScanArgs args) {
+__global__ void __launch_bounds__(32 * ChunkScanArgs::kWarps, 2)
+    scan_chunks(const __grid_constant__ ChunkScanArgs args) {
     constexpr int kSlots = ScanShared::kSlots;
+    constexpr bool kDelta = kKind == RecurrentPlan::delta_net;
     extern __shared__ __align__(16) char memory[];
     ScanShared & shared = *reinterpret_cast<ScanShared *>(memory);
     const int warp = warp_index(), sequence = blockIdx.y, chunks = args.chunks(), steps = args.steps();
-    const int first = blockIdx.x * ChunkScanArgs::kColumns + 16 * warp, head = first / args.head_size;
-    const int group = args.group_of(head), channels = args.channels(), columns = args.columns();
-    const float * const values = args.convolved + size_t(sequence) * steps * channels + args.first_value + first;
+    const int team = warp / kParts * kParts, part = (warp + warp / kParts) % kParts; // like parts on unlike schedulers
+    const int first = blockIdx.x * ChunkScanArgs::kColumns + warp / kParts * 16, head = first / args.head_size;
+    const int channels = args.channels(), columns = args.columns(),
+              own_state = first * kKeySize + 16 * kOwnTiles * part;
+    const float * const values = args.convolved + size_t(sequence) * steps * channels + args.first_value +
+                                 blockIdx.x * ChunkScanArgs::kColumns + threadIdx.x % 8 * 4;
     float * const reads = args.read + size_t(sequence) * steps * columns + first;
+    const ChunkArgs::Group * const groups =
+        args.group_tiles + size_t(sequence) * chunks * args.groups + args.group_of(head);
+    const ChunkArgs::Head * const heads = args.head_tiles + size_t(sequence) * chunks * args.heads + head;
     if (threadIdx.x < kSlots) {
-        shared.landed[threadIdx.x].init(ChunkScanArgs::kWarps);
+        shared.landed[threadIdx.x].init(2);
     }
     __syncthreads();
     pdl_wait();
 
     const auto request = [&](int chunk) {
-        const size_t index = sequence * chunks + chunk;
-        if (const int slot = chunk % kSlots; chunk < chunks && warp == 0) {
-            shared.landed[slot].copy_and_commit(&shared.groups[slot], args.group_tiles + index * args.groups + group,
-                                                sizeof(ChunkArgs::Group));
-        } else if (chunk < chunks) {
-            shared.landed[slot].copy_and_commit(&shared.heads[slot], args.head_tiles + index * args.heads + head,
-                                                sizeof(ChunkArgs::Head));
+        if (const int slot = chunk % kSlots; chunk < chunks && warp == 1) {
+            shared.landed[slot].copy_and_commit(&shared.groups[slot], groups + chunk * args.groups, sizeof(*groups));
+        } else if (chunk < chunks && warp == 2) {
+            shared.landed[slot].copy_and_commit(&shared.heads[slot], heads + chunk * args.heads, sizeof(*heads));
         }
+        // The factors of steps past a chunk's end are zero, so any finite value will do for those.
+        if (const int step = threadIdx.x / 8 - kChunk; chunk < chunks && step >= 0) {
+            copy_async(&shared.values[chunk % kSlots][step][threadIdx.x % 8 * 4],
+                       values + min(args.chunk_start(chunk) + step, steps - 1) * channels);
+        }
+        commit_copies();
     };
-    // Steps past a chunk's end repeat its last one, which their factors of zero then drop.
-    const auto values_in = [&](int start, int end) {
-        TileSums tile;
-        tile.each([&](float & x, int column, int step) { x = values[min(start + step, end - 1) * channels + column]; });
-        return tile;
-    };
-    for (int chunk = 0; chunk < kSlots - 1; ++chunk) {
-        request(chunk);
-    }
-    TileSums state[kKeyTiles], next = values_in(0, args.chunk_start(1));
-    const float * const source = first_state(args, sequence) + first * kKeySize;
+    request(0);
+    request(1);
+    TileSums state[kOwnTiles];
+    const float * const source = first_state(args, sequence) + own_state;
 #pragma unroll
-    for (int tile = 0; tile < kKeyTiles; ++tile) {
+    for (int tile = 0; tile < kOwnTiles; ++tile) {
         state[tile].each([&](float & x, int column, int i) { x = source[column * kKeySize + 16 * tile + i]; });
     }
+    await_copies<1>();
+    __syncthreads();
 
 #pragma unroll 1
     for (int chunk = 0, start = 0; chunk < chunks; ++chunk) {
         const int slot = chunk % kSlots, end = args.chunk_start(chunk + 1);
         const ChunkArgs::Group & tiles = shared.groups[slot];
         const ChunkArgs::Head & factors = shared.heads[slot];
-        __syncthreads();
-        request(chunk + kSlots - 1);
-        TileSums residuals = next;
-        next = values_in(end, args.chunk_start(min(chunk + 2, chunks)));
         shared.landed[slot].wait(chunk / kSlots % 2);
-
         TileSums known, read;
 #pragma unroll
-        for (int tile = 0; tile < kKeyTiles; ++tile) {
+        for (int tile = 0; tile < kOwnTiles; ++tile) {
             const SplitTile held = state[tile].split();
-            if constexpr (kKind == RecurrentPlan::delta_net) {
-                known.add(held, load_tile<Operand::transposed>(tiles.keys, tile));
+            if constexpr (kDelta) {
+                known.add(held, load_tile<Operand::transposed>(tiles.keys, kOwnTiles * part + tile));
             }
-            read.add(held, load_tile<Operand::transposed>(tiles.queries, tile));
+            read.add(held, load_tile<Operand::transposed>(tiles.queries, kOwnTiles * part + tile));
         }
         read.each([&](float & x, int, int step) { x *= factors.decays[step]; });
-        if constexpr (kKind == RecurrentPlan::delta_net) {
-            known.each([&](float & x, int, int step) { x *= factors.decays[step]; });
-#pragma unroll
-            for (int i = 0; i < 8; ++i) {
-                residuals.of[i / 4][i % 4] -= known.of[i / 4][i % 4];
-            }
-        }
-        const SplitTile left = residuals.split();
+        known.each([&](float & x, int column, int step) {
+            const float value = part ? 0.0f : shared.values[slot][step][warp / kParts * 16 + column];
+            x = kDelta ? fmaf(x, -factors.decays[step], value) : value;
+        });
+        __syncthreads(); // all are done with the chunk before
+        share(known, shared.residuals[team + part]);
+        share(read, shared.reads[team + part]);
+        await_copies<0>();
+        __syncthreads();
+        request(chunk + kSlots - 1);
+
+        const SplitTile residuals = sum_of(shared.residuals + team, kDelta ? kParts : 1).split();
         TileSums changes;
-        changes.add(left, load_tile<Operand::transposed>(factors.to_state, 0));
-        read.add(left, load_tile<Operand::transposed>(factors.to_read, 0));
+        changes.add(residuals, load_tile<Operand::transposed>(factors.to_state, 0));
         const SplitTile added = changes.split();
         const float decay = factors.decays[kChunk - 1];
 #pragma unroll
-        for (int tile = 0; tile < kKeyTiles; ++tile) {
+        for (int tile = 0; tile < kOwnTiles; ++tile) {
             // Tensor cores round towards zero, which would wear the state down if they held its sum.
             TileSums learnt;
-            learnt.add(added, load_tile<Operand::step_by_step>(tiles.keys, tile));
+            learnt.add(added, load_tile<Operand::step_by_step>(tiles.keys, kOwnTiles * part + tile));
 #pragma unroll
             for (int i = 0; i < 8; ++i) {
                 float & x = state[tile].of[i / 4][i % 4];
                 x = fmaf(decay, x, learnt.of[i / 4][i % 4]);
             }
         }
-        read.each([&](float x, int column, int step) {
-            if (start + step < end) {
-                reads[(start + step) * columns + column] = x;
-            }
-        });
+        if (part == kParts - 1) {
+            read = sum_of(shared.reads + team, kParts);
+            read.add(residuals, load_tile<Operand::transposed>(factors.to_read, 0));
+            float * const to = reads + start * columns;
+            read.each([&](float x, int column, int step) {
+                if (step < end - start) {
+                    to[step * columns + column] = x;
+                }
+            });
+        }
         if (const int back = steps - end; back < args.snapshots) {
-            float * const to = args.state.out + size_t(sequence) * args.state.width + first * kKeySize +
-                               back * args.state.snapshot_stride;
+            float * const to =
+                args.state.out + size_t(sequence) * args.state.width + back * args.state.snapshot_stride + own_state;
 #pragma unroll
-            for (int tile = 0; tile < kKeyTiles; ++tile) {
+            for (int tile = 0; tile < kOwnTiles; ++tile) {
                 state[tile].each([&](float x, int column, int i) { to[column * kKeySize + 16 * tile + i] = x; });
             }
         }

@@ -14,7 +14,7 @@ Grid configure(ShortArgs & args, const Device &) {
         args.groups > Carver::kCounters) {
         return refuse("the steps are many, or a block's columns would not share their keys");
     }
-    return {{args.columns() / ShortArgs::kColumns, args.sequences},
+    return {{args.columns() / args.block_columns, args.sequences},
             kColumnThreads * ShortArgs::kColumns,
             args.steps() * sizeof(ShortArgs::Step)};
 }

@@ -31,18 +31,20 @@ struct SaveArgs : MixerArgs {
 Grid configure(SaveArgs & args, const Device & device);
 void launch(const Queue & queue, const Grid & grid, const SaveArgs & args);
 
-// A block takes 128 columns of one sequence. With no `read`, they are a head, and it ends with the norm and the gate.
+// A block takes 128 columns of one sequence, or 32. With no `read`, they are a head, and it ends with the norm and the
+// gate. Mamba-2's gate comes before its norm, so `read` has had it.
 struct ShortArgs : MixerArgs {
     static constexpr int kColumns = 128, kMostSteps = 8;
 
     // What a block holds of one token.
     struct Step {
-        float channels[3][kKeySize]; // queries, keys and values
+        float channels[4][kKeySize]; // queries, keys, values, and Mamba-2's gate
         float gates[kColumns / 32][2];
     };
 
     // For each group, where the history is not gathered: the last block to read it writes the new one.
     unsigned * readers;
+    int block_columns = kColumns;
 };
 Grid configure(ShortArgs & args, const Device & device);
 void launch(const Queue & queue, const Grid & grid, const ShortArgs & args);
@@ -98,10 +100,10 @@ struct FoldArgs : ChunkArgs {
 Grid configure(FoldArgs & args, const Device & device);
 void launch(const Queue & queue, const Grid & grid, const FoldArgs & args);
 
-// A warp takes 16 columns through all chunks.
+// Four warps take 16 columns through all chunks, each with a part of the keys.
 struct ChunkScanArgs : ChunkArgs {
-    static constexpr int kWarps = 2, kColumns = 16 * kWarps;
-    static constexpr size_t kRoom = 64 << 10;
+    static constexpr int kColumns = 32, kParts = 4, kWarps = kColumns / 16 * kParts;
+    static constexpr size_t kRoom = 88 << 10;
 };
 Grid configure(ChunkScanArgs & args, const Device & device);
 void launch(const Queue & queue, const Grid & grid, const ChunkScanArgs & args);

@@ -37,6 +37,8 @@ public:
         : taps_(reinterpret_cast<const float4 *>(args.taps)[channel]),
           bias_(args.tap_bias ? args.tap_bias[channel] : 0.0f), sequence_(sequence), channel_(channel) {}
 
+    __device__ int index() const { return channel_; }
+
     __device__ __forceinline__ void recall(const MixerArgs & args) {
         const float * row = args.gathered ? args.gathered + size_t(sequence_) * args.history.width
                                           : args.history.cache + size_t(__ldcg(args.sources)) * args.history.width;
@@ -119,6 +121,8 @@ template <RecurrentPlan::Kind kKind>
 class Columns {
 public:
     static __device__ __forceinline__ int first_in_block() { return threadIdx.x / 8 * 2; }
+
+    Columns() = default;
 
     __device__ __forceinline__ Columns(const MixerArgs & args, int sequence, int column)
         : skip_(kKind == RecurrentPlan::mamba ? args.skip[column / args.head_size] : 0.0f) {

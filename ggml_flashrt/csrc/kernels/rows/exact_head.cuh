@@ -43,8 +43,13 @@ public:
         for (int j = 0; j < kPerLane; ++j) {
             const int first = min(min(place(j), partners_[j]), dims_ - 1);
             const int pair = ops_.rope.neox ? min(first, dims_ / 2 - 1) : first / 2;
-            turns_[j] = (kPlain ? 0 : 32 * j) < dims_ ? rope_rotation(ops_.rope, position_of(pair), pair) : float2{};
-            turns_[j].y = place(j) < partners_[j] ? -turns_[j].y : turns_[j].y;
+            if (constexpr int kHalf = kPerLane / 2; !kPlain && j >= kHalf && ops_.rope.neox && dims_ == 32 * kPerLane) {
+                turns_[j] = {turns_[j % kHalf].x, -turns_[j % kHalf].y}; // the lane holds both values of a pair
+            } else {
+                turns_[j] =
+                    (kPlain ? 0 : 32 * j) < dims_ ? rope_rotation(ops_.rope, position_of(pair), pair) : float2{};
+                turns_[j].y = place(j) < partners_[j] ? -turns_[j].y : turns_[j].y;
+            }
             keep_here(turns_[j].x);
             keep_here(turns_[j].y);
         }

@@ -24,11 +24,30 @@ __device__ __forceinline__ float norm_factor(const float * parts, int count, flo
 // The same for a row that one warp holds. A lane has squares for each of `kParts` parts.
 template <int kParts>
 __device__ __forceinline__ float warp_norm_factor(float (&squares)[kParts], int count, float eps) {
+    if constexpr (kParts == 8) {
+        // The same sums with a third of the shuffles: at each step of the butterflies, a lane keeps half of its parts.
 #pragma unroll
-    for (float & part : squares) {
-        part = lane_sum(part);
+        for (int kept = 4; kept > 0; kept /= 2) {
+            const bool upper = threadIdx.x & 4 * kept;
+#pragma unroll
+            for (int i = 0; i < kept; ++i) {
+                const float first = squares[i], second = squares[i + kept];
+                squares[i] = (upper ? second : first) + __shfl_xor_sync(kAllLanes, upper ? first : second, 4 * kept);
+            }
+        }
+        float total = lane_sum<4>(squares[0]);
+#pragma unroll
+        for (int apart = 16; apart >= 4; apart /= 2) {
+            total += __shfl_xor_sync(kAllLanes, total, apart);
+        }
+        return norm_factor<1>(&total, count, eps);
+    } else {
+#pragma unroll
+        for (float & part : squares) {
+            part = lane_sum(part);
+        }
+        return norm_factor<kParts>(squares, count, eps);
     }
-    return norm_factor<kParts>(squares, count, eps);
 }
 
 // The same for a row that the block's first `kThreads` hold, each with every kThreads-th quad. A thread stands for

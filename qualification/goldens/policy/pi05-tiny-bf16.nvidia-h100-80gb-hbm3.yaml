@@ -41,4 +41,4 @@ actions:
 from_stock: 'no'
 fired: [b_denseffn, b_attn, b_matmul, rows]
 setup: {model_sha256: 1b0928d6a78f732ba5714f25c2fb1cca7add1f2a5ef4b8d27cd7ebe8f247f86b, host: f5e6915c2, build: 'CUDA : ARCHS = 900 | USE_GRAPHS = 1 | FA_QUANTS = q4_0-q4_0,q8_0-q8_0,f16-f16,bf16-bf16,f8_e4m3-f8_e4m3
-    | NATIVE_FP8 = 1', server_flags: none, variables: none, device: NVIDIA H200, cuda: '13.0'}
+    | NATIVE_FP8 = 1', server_flags: none, variables: none, device: NVIDIA H100 80GB HBM3, cuda: '13.0'}

@@ -81,4 +81,4 @@ from_stock: [decode, long]
 fired: [moeffn, router, denseffn, lmhead, qkv, qkrope, attn, matvec, b_moeffn, b_router, b_denseffn, b_qkv, b_qkrope, b_attn, b_matmul, p_moeffn, p_router, x_qkrope, rows]
 server: {build: b0-f5e6915c2, slots: '1', context: '2048', parameters: '70078468', weight_bytes: '67977232'}
 setup: {model_sha256: 77a7293068f7e576d1368d66af35a96853e847d5442f8fa1ec85dabcfea1305e, host: f5e6915c2, build: 'CUDA : ARCHS = 900 | USE_GRAPHS = 1 | FA_QUANTS = q4_0-q4_0,q8_0-q8_0,f16-f16,bf16-bf16,f8_e4m3-f8_e4m3
-    | NATIVE_FP8 = 1', server_flags: -ngl 99 -fa on -c 2048 -b 2048 -ub 512 -np 1 -t 1, variables: none, device: NVIDIA H200, cuda: '13.0'}
+    | NATIVE_FP8 = 1', server_flags: -ngl 99 -fa on -c 2048 -b 2048 -ub 512 -np 1 -t 1, variables: none, device: NVIDIA H100 80GB HBM3, cuda: '13.0'}

@@ -81,4 +81,4 @@ from_stock: [decode, long]
 fired: [moeffn, router, lmhead, qkv, qkrope, attn, oproj, matvec, b_moeffn, b_router, b_qkv, b_qkrope, b_attn, b_oproj, b_matmul, p_moeffn, p_router, p_qkv, p_qkrope, p_attn, p_oproj, p_matmul, rows]
 server: {build: b0-f5e6915c2, slots: '1', context: '2048', parameters: '21943596', weight_bytes: '13050640'}
 setup: {model_sha256: 9843ad8a4a374b27728ec1bfdc1cb4d427ea853ed829195dadf5ac1456a43ab7, host: f5e6915c2, build: 'CUDA : ARCHS = 900 | USE_GRAPHS = 1 | FA_QUANTS = q4_0-q4_0,q8_0-q8_0,f16-f16,bf16-bf16,f8_e4m3-f8_e4m3
-    | NATIVE_FP8 = 1', server_flags: -ngl 99 -fa on -c 2048 -b 2048 -ub 512 -np 1 -t 1, variables: none, device: NVIDIA H200, cuda: '13.0'}
+    | NATIVE_FP8 = 1', server_flags: -ngl 99 -fa on -c 2048 -b 2048 -ub 512 -np 1 -t 1, variables: none, device: NVIDIA H100 80GB HBM3, cuda: '13.0'}

@@ -82,4 +82,4 @@ fired: [moeffn, router, denseffn, lmhead, qkv, qkrope, attn, oproj, matvec, b_mo
   p_oproj, p_matmul, rows]
 server: {build: b0-f5e6915c2, slots: '1', context: '2048', parameters: '31120492', weight_bytes: '19108272'}
 setup: {model_sha256: 1a5f931c2c5c708907abde9a85812c6ffc295f121dd5528a50b589fddadcb52c, host: f5e6915c2, build: 'CUDA : ARCHS = 900 | USE_GRAPHS = 1 | FA_QUANTS = q4_0-q4_0,q8_0-q8_0,f16-f16,bf16-bf16,f8_e4m3-f8_e4m3
-    | NATIVE_FP8 = 1', server_flags: -ngl 99 -fa on -c 2048 -b 2048 -ub 512 -np 1 -t 1, variables: none, device: NVIDIA H200, cuda: '13.0'}
+    | NATIVE_FP8 = 1', server_flags: -ngl 99 -fa on -c 2048 -b 2048 -ub 512 -np 1 -t 1, variables: none, device: NVIDIA H100 80GB HBM3, cuda: '13.0'}

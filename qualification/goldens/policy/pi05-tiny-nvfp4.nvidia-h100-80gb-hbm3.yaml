@@ -40,4 +40,4 @@ actions:
 from_stock: 'no'
 fired: [b_denseffn, b_attn, b_matmul, p_denseffn, p_qkv, p_qkrope, p_oproj, rows]
 setup: {model_sha256: 7249be63438ece643fe3f08f7b29438f11557a423df1b9b8fa0b99ca427ca2cc, host: f5e6915c2, build: 'CUDA : ARCHS = 900 | USE_GRAPHS = 1 | FA_QUANTS = q4_0-q4_0,q8_0-q8_0,f16-f16,bf16-bf16,f8_e4m3-f8_e4m3
-    | NATIVE_FP8 = 1', server_flags: none, variables: none, device: NVIDIA H200, cuda: '13.0'}
+    | NATIVE_FP8 = 1', server_flags: none, variables: none, device: NVIDIA H100 80GB HBM3, cuda: '13.0'}
