@@ -8,6 +8,7 @@ from ggml_flashrt.host.probe import Probe
 from ggml_flashrt.host.rig import ignored_variables
 from ggml_flashrt.models.inspect import check_model
 from ggml_flashrt.models.synth import synthesize
+from kit.emulator import build_emulator
 from kit.expected import expected_windows
 from kit.judges import Verdict
 from kit.runner import Runner
@@ -59,6 +60,12 @@ def match(record):
 @pytest.fixture
 def runner(host, model_file):
     return Runner(host, model_file)
+
+
+@pytest.fixture(scope="session")
+def emulated(host):
+    """The variables with which a process of the patched build runs the kernels in the emulator."""
+    return {"LD_PRELOAD": str(build_emulator(host.flashrt)), "CUDA_VISIBLE_DEVICES": ""}
 
 
 @pytest.fixture

@@ -6,14 +6,12 @@ from functools import partial
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
-from gguf.quants import dequantize
 
 from ggml_flashrt.calibration.emulation import SATURATED
-from ggml_flashrt.calibration.scales import scale_of
 from ggml_flashrt.host.process import call_in_process
 from ggml_flashrt.host.rig import Rig
 from ggml_flashrt.host.stats import STATS_ON, fire_counts
-from kit.fp8 import INPUT_SCALES, compute, input_rows, nearest, stored_weights, write_calibration
+from kit.fp8 import INPUT_SCALES, are_numpys, calibrate, compute, input_rows
 
 pytestmark = pytest.mark.gpu
 COPIED = re.compile(r"copies of weights take (\S+) MiB")
@@ -24,20 +22,7 @@ def calibrated(host, tmp_path):
     """A function that writes a calibration of the weights, and gives their W8A8 product in numpy."""
     if not host.on_hopper:
         pytest.skip("the FP8 windows need Hopper")
-
-    def calibrate(kind):
-        stored = stored_weights(kind)
-        values = {name: dequantize(blocks, kind) for name, blocks in stored.items()}
-        scales = {name: scale_of(np.abs(rows).max()) for name, rows in values.items()}
-        write_calibration(host, stored, INPUT_SCALES, scales, tmp_path / "scales.json")
-
-        def product(name, x):
-            sums = nearest(x, INPUT_SCALES[name]).astype(float) @ nearest(values[name], scales[name]).T
-            return sums * INPUT_SCALES[name] * scales[name]
-
-        return product
-
-    return calibrate
+    return partial(calibrate, host, tmp_path / "scales.json")
 
 
 @pytest.fixture
@@ -49,10 +34,6 @@ def run_graphs(host, tmp_path):
     return run_with
 
 
-def worst_distance(expected, found):
-    return (np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)).max()
-
-
 @pytest.mark.parametrize("kind", [Type.NVFP4, Type.F16, Type.BF16], ids=lambda kind: kind.name)
 def test_products_are_numpys_and_saturated_values_are_counted(calibrated, run_graphs, kind):
     product, token_counts = calibrated(kind), (129, 3000, 9000)
@@ -61,10 +42,7 @@ def test_products_are_numpys_and_saturated_values_are_counted(calibrated, run_gr
     counts = [int(count) for name, count in SATURATED.findall(done.log) if name == "lone"]
     for tokens, (lone, ffn), count in zip(token_counts, done.result, counts[::-1], strict=True):
         x = input_rows(tokens)
-        gate = product("gate", x)
-        # The tensor cores sum FP8 products to about 14 bits, and that sends a few hidden values to their neighbours.
-        assert worst_distance(product("lone", x), lone) < 1e-3
-        assert worst_distance(product("down", gate / (1 + np.exp(-gate)) * product("up", x)), ffn) < 0.04
+        assert are_numpys(product, x, lone, ffn)
         assert count == 3 * np.count_nonzero(~(np.abs(x * (np.float32(1) / np.float32(INPUT_SCALES["lone"]))) <= 464))
     assert COPIED.findall(done.log) == ["2.2", "1.1", "0.0"]  # each goes with its buffer
 

@@ -16,53 +16,16 @@ from ggml_flashrt.host.process import call_in_process
 from ggml_flashrt.host.rig import Rig
 from ggml_flashrt.host.stats import STATS_ON, fire_counts
 from kit import recipes
-from kit.cases import LARGE_VALUES
-from kit.judges import agrees_with_reference, same_bits, telling
+from kit.graph_judges import FEWEST_CHECKED, reordered_problems, telling_seeds, values, wrong_rows
+from kit.judges import same_bits
 from kit.matchings import form
 from kit.recipes.attending import many_long_sequences
 from kit.sweeps import Computed, compute_seeds, interpret_seeds
-from kit.trials import TRIAL_MARK, Outcome
+from kit.trials import TRIAL_MARK
 
 SEEDS = range(int(os.environ.get("GRAPH_SEEDS", 150)))
-TOLERANCE = 0.02  # of a row's size; the two sides round some activations to different 8-bit neighbours
-FEWEST_CHECKED = 4  # tokens
 ATTENTION_KINDS = {64, 128, 256, 512, "F16", "BF16", "Q8_0", "Q4_0", "mixed", "cap"}
 each_recipe = pytest.mark.parametrize("recipe", recipes.RECIPES, ids=lambda recipe: recipe.__name__)
-
-
-def finite_rows(expected, found):
-    """Both sides of each output, without the rows that stock leaves undefined, such as those that see no cell."""
-    for want, got in zip(expected.outputs, found.outputs, strict=True):
-        defined = np.isfinite(want).all(axis=1)
-        yield want[defined], got[defined]
-
-
-def values(expected, found):
-    """Of all outputs, as one row on each side."""
-    return [np.concatenate(side, axis=None)[None] for side in zip(*finite_rows(expected, found), strict=True)]
-
-
-def telling_seeds(seeds):
-    """The seeds whose expected outputs vary, which must be nearly all. The others, from a zero row, must be equal."""
-    kept, others = [], []
-    for seed in seeds:
-        want, got = values(*seed[:2])
-        if telling(want):
-            kept.append(seed)
-        else:
-            assert np.array_equal(want, got), seed[1].name
-            others.append(seed[1].name)
-    assert len(kept) > 9 * len(others), others
-    return kept
-
-
-def wrong_rows(expected, found):
-    for number, pair in enumerate(finite_rows(expected, found)):
-        want, got = (rows.astype(float) for rows in pair)
-        sizes = np.linalg.norm(want, axis=1)
-        allowed = TOLERANCE * np.maximum(sizes, np.median(sizes)) if len(sizes) else 0
-        if wrong := np.count_nonzero(~(np.linalg.norm(got - want, axis=1) <= allowed)):
-            yield f"{wrong} of {len(want)} rows of output {number} are wrong after {' '.join(found.windows)}"
 
 
 @pytest.fixture
@@ -129,16 +92,6 @@ def swallow_the_norm(plan):
 )
 def test_a_wrong_plan_is_seen(interpret, recipe, spoil):
     assert any(list(wrong_rows(expected, found)) for expected, found in interpret(recipe, range(40), spoil))
-
-
-def reordered_problems(expected, found, log):
-    """The reference speaks only from four tokens on, and for each reordered window that fired."""
-    outcome = Outcome(values(expected, found)[1], log=log)
-    reordered = [window for window in outcome.fired if window.startswith(("b_", "p_"))]
-    if "frt-href" in log or (reordered and found.tokens >= FEWEST_CHECKED):
-        yield from agrees_with_reference(outcome, reordered, LARGE_VALUES)
-    elif not telling(outcome.rows):
-        yield "the outputs are constant or not finite"
 
 
 @pytest.mark.parametrize("tokens", [2, FEWEST_CHECKED])

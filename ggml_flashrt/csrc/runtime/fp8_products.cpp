@@ -1,5 +1,6 @@
 #include "runtime/fp8_products.h"
 
+#include <utility>
 #include <vector>
 
 #include "core/check.h"

@@ -6,13 +6,14 @@ from contextlib import ExitStack
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 from gguf import GGUFReader
-from gguf.quants import quantize
+from gguf.quants import dequantize, quantize
 
 from ggml_flashrt.calibration.scales import scale_of
 from ggml_flashrt.calibration.store import TENSOR_SAMPLE_BYTES, overlay_fields
 from ggml_flashrt.host.ggml import new_graph
 from ggml_flashrt.host.probe import Probe
 from ggml_flashrt.models.encoder import encode_blocks
+from kit.judges import distances
 
 # The value of each positive code. Code 127 is NaN.
 E4M3 = np.array([code / 512 if code < 8 else (1 + code % 8 / 8) * 2.0 ** (code // 8 - 7) for code in range(127)])
@@ -59,6 +60,27 @@ def input_rows(tokens):
     x = np.random.default_rng(2).standard_normal((tokens, WIDTH), np.float32)
     x[0, :3] = np.inf, -1e30, np.nan
     return x
+
+
+def calibrate(host, path, kind):
+    """Writes a calibration of the weights, and gives their W8A8 product in numpy."""
+    stored = stored_weights(kind)
+    values = {name: dequantize(blocks, kind) for name, blocks in stored.items()}
+    scales = {name: scale_of(np.abs(rows).max()) for name, rows in values.items()}
+    write_calibration(host, stored, INPUT_SCALES, scales, path)
+
+    def product(name, x):
+        sums = nearest(x, INPUT_SCALES[name]).astype(float) @ nearest(values[name], scales[name]).T
+        return sums * INPUT_SCALES[name] * scales[name]
+
+    return product
+
+
+def are_numpys(product, x, lone, ffn):
+    """The tensor cores sum FP8 products to about 14 bits, and that sends a few hidden values to their neighbours."""
+    gate = product("gate", x)
+    down = product("down", gate / (1 + np.exp(-gate)) * product("up", x))
+    return distances(product("lone", x), lone).max() < 1e-3 and distances(down, ffn).max() < 0.04
 
 
 def compute(kind, token_counts, build):
