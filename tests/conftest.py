@@ -20,7 +20,7 @@ from ggml_flashrt.models.synth import synthesize
 NO_GPU = "needs an NVIDIA GPU"
 NO_SANITIZER = "needs compute-sanitizer on the PATH"
 NOTICES = {
-    NO_GPU: "NO GPU: {} tests did not run, so no kernel was checked",
+    NO_GPU: "NO GPU: {} tests did not run, so no kernel was checked outside the emulator",
     NO_SANITIZER: "NO COMPUTE-SANITIZER: {} tests did not run, so no memory access or race was checked",
 }
 

@@ -178,9 +178,10 @@ class TestMemory:
         guard()
         assert guard(PLANT_FREE_MIB="100")[0] == ["GGML_FLASHRT_NO_QKV"]
 
-    def test_env_repeats_the_users_switches_since_the_check_holds_only_with_them(self, guard, builds, monkeypatch):
-        monkeypatch.setenv("GGML_CUDA_PDL", "0")
-        assert checked_switches(builds) == {"GGML_CUDA_PDL": "0", "GGML_FLASHRT_NO_QKV": "1"}
+    @pytest.mark.parametrize(("name", "value"), [("GGML_CUDA_PDL", "0"), ("GGML_FLASHRT_TRY_STAGING", "1")])
+    def test_env_repeats_the_users_switches_that_the_check_ran_with(self, guard, builds, monkeypatch, name, value):
+        monkeypatch.setenv(name, value)
+        assert checked_switches(builds) == {name: value, "GGML_FLASHRT_NO_QKV": "1"}
 
     def test_nothing_is_checked_with_flashrt_disabled(self, guard):
         assert guard(**{DISABLE_ALL: "1"}) == ([], "")

@@ -27,6 +27,14 @@ struct Tuning {
     int narrow_bytes;             // shared memory for a block of the narrow matmul
 };
 
+// Paths that have run only in the emulator. Each has a switch.
+struct Trials {
+    bool staging = false;   // a kernel stages the rows that it makes for the next window
+    bool norms = false;     // LayerNorm, and an RMS norm with a bias
+    bool cublas = false;    // windows keep their dense BF16 products, and have cuBLAS do the large ones
+    bool attention = false; // any batch of up to 128 queries is taken on a short cache
+};
+
 struct Device {
     int compute_capability; // 90 for Hopper
     int sm_count;
@@ -35,6 +43,7 @@ struct Device {
     Tuning tuning;
     int ordinal = 0;          // CUDA's number for it
     bool mma_prefill = false; // without wgmma, prefill products run on mma.sync
+    Trials trials;
 };
 
 // Where kernels go.

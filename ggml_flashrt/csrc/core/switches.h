@@ -5,6 +5,8 @@
 #include <cstring>
 #include <string>
 
+#include "core/device.h"
+
 namespace flashrt {
 
 // A switch is on when it is set to anything but "" or "0".
@@ -30,6 +32,8 @@ struct Switches {
     std::string off = switch_text("GGML_FLASHRT_OFF");
     bool over_fp4 = switch_on("GGML_FLASHRT_OVER_FP4");
     bool mma_prefill = switch_on("GGML_FLASHRT_MMA_PREFILL");
+    Trials trials{switch_on("GGML_FLASHRT_TRY_STAGING"), switch_on("GGML_FLASHRT_TRY_NORMS"),
+                  switch_on("GGML_FLASHRT_TRY_CUBLAS"), switch_on("GGML_FLASHRT_TRY_ATTENTION")};
     bool no_cache = switch_on("GGML_CUDA_FLASHRT_NO_CACHE");
     std::string fp8_file = switch_text("FRT_FP8");
     int least_fp8_tokens = switch_number("FRT_FP8_MIN_TOKENS", 129);

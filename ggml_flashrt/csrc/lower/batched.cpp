@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <utility>
 
 #include "lower/families.h"
@@ -55,6 +56,15 @@ static void multiply_in_fp8(Lowering & to, MatmulArgs args) {
 
 // One launch for each format.
 static void multiply(Lowering & to, MatmulArgs all) {
+    if (to.by_library) {
+        return multiply_by_library(to, all);
+    }
+    for (const Product & product : all.products) {
+        if (product.matrix.data &&
+            (product.matrix.width % kBlockValues || product.activation.kind == Activation::gelu)) {
+            to.refuse(product.matrix.width % kBlockValues ? kOddWidth : "a GELU with no gate needs cuBLAS");
+        }
+    }
     if (all.products[0].matrix.fp8) {
         return multiply_in_fp8(to, all);
     }
@@ -86,10 +96,16 @@ static void multiply(Lowering & to, MatmulArgs all) {
     }
 }
 
-static void stage_for(Lowering & to, StageArgs in, const Weights & matrix, int tokens) {
+// `dense` are all of the window's dense matrices.
+template <size_t kCount>
+static void stage_for(Lowering & to, Staging in, const Weights (&dense)[kCount], int tokens) {
     in.wide = is_wide(tokens);
-    in.fp8 = matrix.fp8_input();
-    to.add(in);
+    in.fp8 = dense[0].fp8_input();
+    in.in_order = to.by_library =
+        !in.routing.groups.pairs && std::all_of(dense, dense + kCount, [&](const Weights & matrix) {
+            return !matrix.data || suits_library(matrix, tokens, to.level, to.device);
+        });
+    stage(to, in);
 }
 
 void lower(Lowering & to, const ProjectionPlan & plan) {
@@ -101,7 +117,7 @@ void lower(Lowering & to, const ProjectionPlan & plan) {
     if (plan.given.ids) {
         clear_groups(to, in.routing.groups);
     }
-    stage_for(to, in, plan.matrix, plan.tokens);
+    stage_for(to, {in}, {plan.matrix}, plan.tokens);
     multiply(to, {{product}, plan.tokens, in.routing.groups, plan.constant});
     to.trace = {{nullptr, in.staged}, {}, nullptr, in.routing.ids};
 }
@@ -119,7 +135,7 @@ void project(Lowering & to, const Projections & products, const std::vector<Logi
         }
     };
     add_aside(!beside);
-    stage_for(to, in, products.matrices[0], tokens);
+    stage_for(to, {in, products.shift}, products.matrices, tokens);
     add_aside(beside);
     std::vector<Product> all;
     for (size_t i = 0; i < std::size(products.matrices); ++i) {
@@ -187,7 +203,7 @@ void lower(Lowering & to, const FfnPlan & plan) {
     } else if (slots) {
         clear_groups(to, routing.groups);
     }
-    stage_for(to, in, plan.dense[0], tokens);
+    stage_for(to, {in, plan.shift}, plan.dense, tokens);
     multiply(to, {{dense.up, routed.up}, tokens, routing.groups, plan.constant});
     multiply(to, {{dense.down, routed.down}, tokens, routing.groups, plan.constant, true});
     if (slots) {

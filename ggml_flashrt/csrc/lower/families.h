@@ -15,6 +15,7 @@ struct Projections {
     bool overwrites_input = false;
     Weights matrices[4];
     float * outs[4] = {};
+    NormShift shift;
 };
 
 // Those of a plan, and its heads with their inputs filled in.
@@ -32,6 +33,14 @@ void lower(Lowering & to, const FfnPlan & plan);
 } // namespace one_token
 
 namespace batched {
+
+constexpr const char * kOddWidth = "the width is not a multiple of 64";
+
+void stage(Lowering & to, const Staging & in);
+
+// Whether cuBLAS is to take a dense product. It takes all of a window's, or none.
+bool suits_library(const Weights & matrix, int tokens, Level level, const Device & device);
+void multiply_by_library(Lowering & to, const MatmulArgs & all);
 
 Routing take_routing(Carver & scratch, const GivenIds & given, int tokens);
 void clear_groups(Lowering & to, const Groups & groups);

@@ -1,3 +1,5 @@
+#include <utility>
+
 #include "kernels/attention/cache.h"
 #include "lower/families.h"
 
@@ -47,6 +49,7 @@ Projections projections_of(Lowering & to, const NormedPlan & plan, HeadsPlan & h
                            : plan.products[i] ? plan.products[i]
                                               : to.scratch.take<float>(size_t(plan.tokens) * plan.matrices[i].rows);
     }
+    products.shift = plan.shift;
     heads = plan.heads;
     for (int i = 0; i < 3; ++i) {
         heads.in[i] = products.outs[plan.sources[i]];
@@ -68,14 +71,22 @@ void lower_rows(Lowering & to, const RowsPlan & plan) {
 
 Lowering lower(const Plan & plan, Level level, const Device & device, Carver scratch, bool traced) {
     Lowering to{device, level, scratch, traced};
-    std::visit([&](const auto & part) { lower_part(to, part); }, plan);
+    lower_next(to, plan, level);
     return to;
 }
 
-const char * product_refusal(const Weights & weights, int tokens, Level level) {
+void lower_next(Lowering & to, const Plan & plan, Level level) {
+    to.previous_window = std::exchange(to.this_window, to.steps.size());
+    to.level = level;
+    to.staged_early = to.by_library = false;
+    std::visit([&](const auto & part) { lower_part(to, part); }, plan);
+    to.trace.in_order = to.by_library;
+}
+
+const char * product_refusal(const Weights & weights, int tokens, Level level, const Device & device) {
     const formats::Geometry format = formats::geometry(weights.format);
-    if (weights.width % kBlockValues) {
-        return "the width is not a multiple of 64";
+    if (weights.width % kBlockValues && !batched::suits_library(weights, tokens, level, device)) {
+        return batched::kOddWidth;
     }
     if (weights.fp8) {
         return fp8::can_copy(weights.format) ? nullptr : "FP8 takes NVFP4, F16 and BF16 weights";

@@ -8,6 +8,7 @@
 #include "kernels/matmul/exact.h"
 #include "kernels/matmul/fp8.h"
 #include "kernels/matmul/narrow.h"
+#include "kernels/matmul/staged.h"
 #include "kernels/matmul/tiled.h"
 #include "kernels/matvec/matvec.h"
 #include "kernels/moe/ffn.h"
@@ -21,16 +22,16 @@
 namespace flashrt {
 
 // The arguments of every kernel. Each type has a `configure` and a `launch`.
-using KernelArgs =
-    std::variant<one_token::PrepareArgs, one_token::MatvecArgs, one_token::RouterArgs, one_token::GluArgs,
-                 one_token::DownArgs, tiles::MatvecArgs, tiles::GluArgs, tiles::DownArgs, ZeroArgs, batched::LogitsArgs,
-                 batched::StageArgs, batched::NarrowArgs, batched::WideArgs, batched::TiledArgs, batched::CombineArgs,
-                 exact::QuantizeArgs, exact::MatmulArgs, fp8::CopyArgs, fp8::MatmulArgs, ExactHeadsArgs,
-                 BatchedHeadsArgs, attention::LoneQueryArgs, attention::LongQuantsArgs, attention::LoneJoinArgs,
-                 attention::SplitArgs, attention::QueriesArgs, attention::JoinArgs, attention::ListArgs,
-                 attention::PrefillArgs, attention::ExactPrefillArgs, ProgramArgs, recurrent::SaveArgs,
-                 recurrent::ShortArgs, recurrent::ConvolveArgs, recurrent::ScanArgs, recurrent::FoldArgs,
-                 recurrent::ChunkScanArgs>;
+using KernelArgs = std::variant<
+    one_token::PrepareArgs, one_token::MatvecArgs, one_token::RouterArgs, one_token::GluArgs, one_token::DownArgs,
+    tiles::MatvecArgs, tiles::GluArgs, tiles::DownArgs, ZeroArgs, batched::LogitsArgs, batched::StageArgs,
+    batched::NarrowArgs, batched::WideArgs, batched::TiledArgs, batched::CombineArgs, exact::QuantizeArgs,
+    exact::MatmulArgs, fp8::CopyArgs, fp8::MatmulArgs, ExactHeadsArgs, BatchedHeadsArgs, attention::LoneQueryArgs,
+    attention::LongQuantsArgs, attention::LoneJoinArgs, attention::SplitArgs, attention::QueriesArgs,
+    attention::JoinArgs, attention::ListArgs, attention::PrefillArgs, attention::ExactPrefillArgs, ProgramArgs,
+    recurrent::SaveArgs, recurrent::ShortArgs, recurrent::ConvolveArgs, recurrent::ScanArgs, recurrent::FoldArgs,
+    recurrent::ChunkScanArgs, batched::LibraryArgs, batched::FinishArgs, batched::Staged<ProgramArgs>,
+    batched::Staged<attention::JoinArgs>, batched::Staged<batched::CombineArgs>, batched::Staged<batched::FinishArgs>>;
 
 struct Step {
     Grid grid;
@@ -45,7 +46,10 @@ struct Lowering {
 
     std::vector<Step> steps;
     Trace trace;
-    const char * refusal = nullptr; // why the plan cannot run; the steps are of no use then
+    const char * refusal = nullptr;              // why the plan cannot run; the steps are of no use then
+    size_t previous_window = 0, this_window = 0; // their first steps
+    bool staged_early = false;                   // a step of the previous window stages this one's input
+    bool by_library = false;                     // this window's products go to cuBLAS
 
     // Returns the arguments as they were configured.
     template <typename Args>
@@ -74,9 +78,12 @@ struct Lowering {
 
 Lowering lower(const Plan & plan, Level level, const Device & device, Carver scratch = Carver(), bool traced = false);
 
+// Adds the window that follows in the graph. Its scratch comes after what is taken.
+void lower_next(Lowering & to, const Plan & plan, Level level);
+
 // Why no kernel takes these weights in a batch of this size, or null. Matchers ask as they go, so that such a product
 // ends a window and does not spoil it.
-const char * product_refusal(const Weights & weights, int tokens, Level level);
+const char * product_refusal(const Weights & weights, int tokens, Level level, const Device & device);
 
 // The same for the cache that attention reads, and for one that is stored to.
 const char * cache_refusal(const AttentionPlan & plan, const Device & device);

@@ -5,7 +5,7 @@
 namespace flashrt {
 
 bool match_denseffn(Walk & walk, Plan & plan) {
-    const auto norm = take_norm(walk);
+    const auto norm = take_shifted_norm(walk);
     const auto glu = take_glu(walk, GGML_OP_MUL_MAT, norm ? norm->out : nullptr);
     if (!glu || (norm && ggml_nrows(norm->in) != glu->gate.tokens)) {
         return false;
@@ -24,6 +24,7 @@ bool match_denseffn(Walk & walk, Plan & plan) {
     ffn.tokens = glu->gate.tokens;
     ffn.x = data_of(in);
     ffn.norm = norm ? norm->norm : Norm{};
+    ffn.shift = norm ? norm->shift : NormShift{};
     ffn.dense[0] = glu->gate.matrix;
     ffn.dense[1] = glu->up;
     ffn.dense[2] = down ? down->matrix : Weights{};

@@ -20,7 +20,7 @@ bool leads_to_output(Walk walk, Tensor rows) {
 }
 
 bool match_normed(Walk & walk, Plan & plan, bool is_head) {
-    const auto norm = take_norm(walk);
+    const auto norm = take_shifted_norm(walk);
     if (!norm) {
         return false;
     }
@@ -28,6 +28,7 @@ bool match_normed(Walk & walk, Plan & plan, bool is_head) {
     normed.tokens = ggml_nrows(norm->in);
     normed.x = data_of(norm->in);
     normed.norm = norm->norm;
+    normed.shift = norm->shift;
     normed.constant = is_constant(norm->weight);
 
     std::vector<Lane> products, lanes;

@@ -11,9 +11,9 @@ Affine affine_of(Tensor scale) {
     return {ggml_get_op_params_f32(scale, 0), ggml_get_op_params_f32(scale, 1)};
 }
 
-std::optional<NormPart> take_strided_norm(Walk & walk, Tensor source, bool may_scale) {
+static std::optional<NormPart> take_weighted(Walk & walk, ggml_op op, Tensor source, bool may_scale) {
     Walk ahead = walk;
-    Tensor norm = ahead.take(GGML_OP_RMS_NORM, source);
+    Tensor norm = ahead.take(op, source);
     Tensor scale = norm && may_scale ? ahead.take(GGML_OP_SCALE, norm) : nullptr, scaled = scale ? scale : norm;
     Tensor mul = norm ? ahead.take(GGML_OP_MUL, scaled) : nullptr;
     if (!mul || mul->src[0] != scaled || (scale && affine_of(scale).offset != 0.0f)) {
@@ -28,9 +28,36 @@ std::optional<NormPart> take_strided_norm(Walk & walk, Tensor source, bool may_s
         in, weight, mul, {data_of(weight), ggml_get_op_params_f32(norm, 0)}, scale ? affine_of(scale).factor : 1.0f};
 }
 
+std::optional<NormPart> take_strided_norm(Walk & walk, Tensor source, bool may_scale) {
+    return take_weighted(walk, GGML_OP_RMS_NORM, source, may_scale);
+}
+
 std::optional<NormPart> take_norm(Walk & walk, Tensor source, bool may_scale) {
     Tensor norm = walk.peek(GGML_OP_RMS_NORM);
     return norm && ggml_is_contiguous(norm->src[0]) ? take_strided_norm(walk, source, may_scale) : std::nullopt;
+}
+
+std::optional<NormPart> take_shifted_norm(Walk & walk) {
+    const bool centers = walk.peek(GGML_OP_NORM);
+    if (!walk.site().device.trials.norms || walk.exact() || !(centers || walk.peek(GGML_OP_RMS_NORM))) {
+        return take_norm(walk);
+    }
+    Walk ahead = walk;
+    auto part = ggml_is_contiguous(walk.peek()->src[0])
+                    ? take_weighted(ahead, centers ? GGML_OP_NORM : GGML_OP_RMS_NORM, nullptr, false)
+                    : std::nullopt;
+    if (!part) {
+        return {};
+    }
+    part->shift.centers = centers;
+    walk = ahead;
+    Tensor add = ahead.take(GGML_OP_ADD, part->out), bias = add ? add->src[1] : nullptr;
+    if (is_row(bias, part->in->ne[0]) && is_aligned(bias) && is_constant(bias) && add->src[0] == part->out) {
+        part->shift.bias = data_of(bias);
+        part->out = add;
+        walk = ahead;
+    }
+    return part;
 }
 
 int rotation_size(Tensor node) {
@@ -147,8 +174,9 @@ std::optional<ProjectionPart> take_projection(Walk & walk, ggml_op op, Tensor so
     if (site.fp8 != (weights.fp8 != nullptr)) {
         return {};
     }
-    const char * reason = is_small && weight->type == GGML_TYPE_F32 ? site.product_refusal(weights, 1, Level::exact)
-                                                                    : site.product_refusal(weights, tokens, site.level);
+    const char * reason = is_small && weight->type == GGML_TYPE_F32
+                              ? site.product_refusal(weights, 1, Level::exact, site.device)
+                              : site.product_refusal(weights, tokens, site.level, site.device);
     if (reason || (walk.exact() && tokens == 1 && (reason = stock_leaves_vector_order(product, site.device)))) {
         walk.decline(reason);
         return {};
@@ -226,6 +254,12 @@ static std::optional<GluPart> take_gated(Walk & walk, int first, const Projectio
 }
 
 static std::optional<GluPart> take_ungated(Walk & walk, const ProjectionPart & gate) {
+    if (Tensor gelu =
+            walk.site().device.trials.cublas && !walk.exact() ? walk.take(GGML_UNARY_OP_GELU, gate.out) : nullptr) {
+        return ggml_are_same_shape(gelu, gate.out)
+                   ? std::optional(GluPart{gate, {}, {Activation::gelu}, gelu, gate.constant})
+                   : std::nullopt;
+    }
     Tensor relu = walk.take(GGML_UNARY_OP_RELU, gate.out), square = relu ? walk.take(GGML_OP_SQR, relu) : nullptr;
     if (!square || !ggml_are_same_shape(square, gate.out) || (walk.exact() && gate.matrix.scale && gate.matrix.bias)) {
         return {};

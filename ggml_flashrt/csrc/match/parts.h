@@ -13,11 +13,15 @@ struct NormPart {
     Tensor in, weight, out;
     Norm norm;
     float gain;
+    NormShift shift;
 };
 std::optional<NormPart> take_norm(Walk & walk, Tensor source = nullptr, bool may_scale = false);
 
 // The same for any input whose rows are aligned.
 std::optional<NormPart> take_strided_norm(Walk & walk, Tensor source = nullptr, bool may_scale = false);
+
+// As `take_norm`, or in a batch a NORM or an RMS_NORM, its MUL, and the ADD of a bias.
+std::optional<NormPart> take_shifted_norm(Walk & walk);
 
 // The size of the Hadamard transform that this node is, if stock's kernel for a warp takes it. Otherwise zero.
 int rotation_size(Tensor node);

@@ -20,7 +20,7 @@ struct Site {
     bool with_stage = true; // the window's optional stage is switched on
     int most_attention_sequences = 0;
     // What kernels can read and write: each of the first two gives a reason, or null.
-    const char * (*product_refusal)(const Weights &, int tokens, Level) = nullptr;
+    const char * (*product_refusal)(const Weights &, int tokens, Level, const Device &) = nullptr;
     const char * (*cache_refusal)(const AttentionPlan &, const Device &) = nullptr;
     bool (*stores_to)(CacheType) = nullptr;
     std::function<bool(Tensor)> forks;      // whether the host starts other streams after this node

@@ -3,7 +3,7 @@
 
 namespace flashrt {
 
-// A function of the first projection, the gate. All but `relu_squared` multiply it by a second one, up.
+// A function of the first projection, the gate. All but the last two multiply it by a second one, up.
 struct Activation {
     enum Kind {
         none,
@@ -11,6 +11,7 @@ struct Activation {
         geglu,          // up * GELU(gate), in its form with tanh
         clamped_swiglu, // (up + 1) * gate * sigmoid(alpha * gate), with both held within `limit`
         relu_squared,
+        gelu, // only after cuBLAS
     };
 
     Kind kind = none;

@@ -43,6 +43,7 @@ struct NormedPlan {
     bool overwrites_input;
     bool constant;
     std::optional<JoinedHeads> joined;
+    NormShift shift;
 };
 
 // Rows of a cache that the host copies in the middle of a window, for a later layer.
@@ -69,7 +70,8 @@ struct FfnPlan {
     Rescale rescale;
     Merge merge;
     bool constant;
-    Gather aside; // optional
+    Gather aside;    // optional
+    NormShift shift; // not with a router
 };
 
 using Plan = std::variant<ProjectionPlan, NormedPlan, FfnPlan, HeadsPlan, AttentionPlan, RecurrentPlan, RowsPlan>;

@@ -13,6 +13,12 @@ struct Norm {
     float eps = 0;
 };
 
+// What LayerNorm and adaRMS have beyond that. Only batches take them.
+struct NormShift {
+    bool centers = false;         // the row's mean is taken away first
+    const float * bias = nullptr; // added last; optional
+};
+
 // ggml's SCALE: x * factor + offset.
 struct Affine {
     float factor = 1;

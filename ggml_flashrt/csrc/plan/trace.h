@@ -23,6 +23,7 @@ struct Trace {
     TracedRows routed_hidden;              // [tokens][slots]. BF16 has F32's range, so the amax rescale is left out.
     const float * shared_part = nullptr;   // [tokens][width]: the shared expert's down projection
     const float * routed_parts = nullptr;  // [tokens][slots][width]: scaled, not yet weighted
+    bool in_order = false;                 // staged rows are not permuted
 };
 
 } // namespace flashrt

@@ -57,7 +57,8 @@ NLOHMANN_JSON_SERIALIZE_ENUM(Activation::Kind, {{Activation::none, "none"},
                                                 {Activation::swiglu, "swiglu"},
                                                 {Activation::geglu, "geglu"},
                                                 {Activation::clamped_swiglu, "clamped_swiglu"},
-                                                {Activation::relu_squared, "relu_squared"}})
+                                                {Activation::relu_squared, "relu_squared"},
+                                                {Activation::gelu, "gelu"}})
 NLOHMANN_JSON_SERIALIZE_ENUM(Gating::Score, {{Gating::softmax, "softmax"},
                                              {Gating::sigmoid, "sigmoid"},
                                              {Gating::softmax_of_chosen, "softmax_of_chosen"}})
@@ -76,6 +77,7 @@ NLOHMANN_JSON_SERIALIZE_ENUM(RowStep::Op, {{RowStep::load, "load"},
 JSON_FIELDS(Weights, data, scale, bias, width, rows, format, row_bytes)
 JSON_FIELDS(Activation, kind, alpha, limit)
 JSON_FIELDS(Norm, weight, eps)
+JSON_FIELDS(NormShift, centers, bias)
 JSON_FIELDS(Affine, factor, offset)
 JSON_FIELDS(Merge, out, residual, scaled, affine)
 JSON_FIELDS(Gating, experts, slots, score, bias, normalize, least_sum, factor)
@@ -97,9 +99,9 @@ JSON_FIELDS(RecurrentPlan, kind, tokens, sequences, snapshots, heads, head_size,
             sources, history, state, gathered, taps, tap_bias, first_query, first_key, first_value, unit_eps,
             unit_scale, rate_bias, decay, skip, out_norm, norm_width, norm_weights, out)
 JSON_FIELDS(ProjectionPlan, tokens, x, row_per_slot, matrix, given, merge)
-JSON_FIELDS(NormedPlan, tokens, x, norm, normed, matrices, products, heads, sources, has_heads)
-JSON_FIELDS(FfnPlan, tokens, x, norm, normed, router, gating, given, given_weights, dense, routed, activation, merge,
-            aside)
+JSON_FIELDS(NormedPlan, tokens, x, norm, shift, normed, matrices, products, heads, sources, has_heads)
+JSON_FIELDS(FfnPlan, tokens, x, norm, shift, normed, router, gating, given, given_weights, dense, routed, activation,
+            merge, aside)
 JSON_FIELDS(AttentionPlan, head_size, heads, kv_heads, sequences, cells, scale, cap, q, q_head_stride,
             q_sequence_stride, k, v, mask, mask_stride, rows, sinks, out, queries, q_query_stride, mask_query_stride,
             ahead)

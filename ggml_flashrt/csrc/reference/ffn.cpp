@@ -18,6 +18,8 @@ static double activate(const Activation & activation, double gate, double up) {
                sigmoid(activation.alpha * gate);
     case Activation::relu_squared:
         return gate > 0 ? gate * gate : 0;
+    case Activation::gelu:
+        return activate({Activation::geglu}, gate, 1);
     case Activation::none:
         break;
     }
@@ -78,7 +80,7 @@ TokenCheck prepare_token(const Memory & memory, const FfnPlan & plan, int token)
     const int slots = plan.gating.slots;
     const Weights * matrices = slots ? plan.routed : plan.dense;
     const int width = matrices[0].width;
-    const Row normed = normalize(memory, plan.norm, memory.row(plan.x, token, width), width);
+    const Row normed = normalize(memory, plan.norm, plan.shift, memory.row(plan.x, token, width));
     const Row routed_by = router_input(memory, plan, token);
     const Row residual = memory.row(plan.merge.residual, token, matrices[2].rows);
     const Route given = plan.given_weights ? Route{given_experts(memory, plan.given, token),

@@ -108,7 +108,7 @@ void check_heads(const Memory & memory, Tally & tally, const HeadOps & ops, int 
 
 TokenCheck prepare_token(const Memory & memory, const NormedPlan & plan, int token) {
     const int width = plan.matrices[0].width;
-    const Row normed = normalize(memory, plan.norm, memory.row(plan.x, token, width), width);
+    const Row normed = normalize(memory, plan.norm, plan.shift, memory.row(plan.x, token, width));
     std::vector<Place> places;
     for (const HeadOps & ops : plan.heads.ops) {
         places.push_back({{}, ops.cache_rows ? memory.read(ops.cache_rows + token, 1)[0] : 0});

@@ -31,6 +31,16 @@ Row normalize(const Memory & memory, const Norm & norm, Row x, int width) {
     return x;
 }
 
+Row normalize(const Memory & memory, const Norm & norm, const NormShift & shift, Row x) {
+    const int width = x.size();
+    const double mean = shift.centers ? std::accumulate(x.begin(), x.end(), 0.0) / width : 0;
+    std::transform(x.begin(), x.end(), x.begin(), [&](double value) { return value - mean; });
+    x = normalize(memory, norm, x, width);
+    const Row bias = memory.row(shift.bias, 0, width);
+    std::transform(bias.begin(), bias.end(), x.begin(), x.begin(), std::plus());
+    return x;
+}
+
 Row check_rounding(Inspection & inspection, const std::string & stage, const Row & exact, const batched::Bf16 * staged,
                    size_t row) {
     const int width = exact.size(), stride = batched::staged_width(width);
@@ -38,7 +48,7 @@ Row check_rounding(Inspection & inspection, const std::string & stage, const Row
     Row got(width), want(width);
     long flips = 0;
     for (int i = 0; i < width; ++i) {
-        const ggml_bf16_t stored{bits[batched::staged_position(i, inspection.wide)]},
+        const ggml_bf16_t stored{bits[inspection.trace.in_order ? i : batched::staged_position(i, inspection.wide)]},
             nearest = ggml_fp32_to_bf16(float(exact[i]));
         got[i] = ggml_bf16_to_fp32(stored);
         want[i] = ggml_bf16_to_fp32(nearest);

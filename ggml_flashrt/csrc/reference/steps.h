@@ -16,6 +16,9 @@ void divide_by_rms(Row & x, int width, double eps);
 // RMS norm of each run of `width` values. Without a norm, `x` itself.
 Row normalize(const Memory & memory, const Norm & norm, Row x, int width);
 
+// The same for a whole row, with a shift.
+Row normalize(const Memory & memory, const Norm & norm, const NormShift & shift, Row x);
+
 // Checks that a staged row is `exact` rounded to the nearest BF16, and returns the staged values.
 Row check_rounding(Inspection & inspection, const std::string & stage, const Row & exact, const batched::Bf16 * staged,
                    size_t row);

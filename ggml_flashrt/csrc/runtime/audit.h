@@ -12,6 +12,7 @@ public:
     Audit(const flashrt_host & host, Launcher & launcher);
 
     bool checks_attention() const { return attention_period_ > 0; }
+    bool checks_any() const { return reference_ || checks_attention(); }
 
     // Runs the match, which starts at node `first`. False as for the launcher.
     bool run(const Queue & queue, const Match & match, Tensor first);

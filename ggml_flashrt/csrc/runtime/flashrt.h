@@ -21,6 +21,8 @@ struct flashrt_host {
     CUgraph_st * (*record_attention)(void * backend, ggml_tensor * node);
     // Frees device memory. That waits for the device, which must not happen while another thread captures a graph.
     void (*release)(void * data);
+    // Runs a MUL_MAT node on cuBLAS.
+    void (*multiply)(void * backend, ggml_tensor * node);
 };
 
 // One for each CUDA backend context. Null if the overlay is switched off or the GPU is too old for it.

@@ -34,7 +34,7 @@ struct flashrt_context {
     Switches switches;
     Matcher matcher{switches, device.ordinal};
     Scratch scratch{host.release};
-    Launcher launcher{scratch};
+    Launcher launcher{host, scratch};
     Audit audit{host, launcher};
     StockSplitting stock_splitting{host};
     fp8::Products fp8_products{switches};
@@ -45,6 +45,22 @@ struct flashrt_context {
     void count(size_t row) {
         ++fired[row];
         ++all_fired[row];
+    }
+
+    void count(const Match & match) {
+        count(match.window);
+        if (match.staged) {
+            count(match.window + 1);
+        }
+    }
+
+    void note_weights(const ggml_cgraph * graph, int first, int last) {
+        for (int index = first; index <= last; ++index) {
+            Tensor weights = graph->nodes[index]->src[0];
+            if (weights && is_constant(weights)) {
+                scratch.note_weights(weights->buffer, ggml_backend_buffer_get_size(weights->buffer));
+            }
+        }
     }
 
     void say_once(const std::string & line) {
@@ -135,10 +151,15 @@ int flashrt_run(flashrt_context * context, const ggml_cgraph * graph, int first)
         return 0;
     }
     queue.pdl &= match->overlaps;
-    for (int index = first; index <= match->last; ++index) {
-        Tensor weights = graph->nodes[index]->src[0];
-        if (weights && is_constant(weights)) {
-            context->scratch.note_weights(weights->buffer, ggml_backend_buffer_get_size(weights->buffer));
+    context->note_weights(graph, first, match->last);
+    if (context->device.trials.staging && !context->audit.checks_any()) {
+        const std::vector<Match> chain = context->matcher.find_chain(site, *match);
+        context->note_weights(graph, first, chain.back().last);
+        if (chain.size() > 1 && context->launcher.run(queue, chain)) {
+            for (const Match & link : chain) {
+                context->count(link);
+            }
+            return chain.back().last - first + 1;
         }
     }
     const auto sequel = context->audit.checks_attention() ? std::nullopt : context->matcher.find_sequel(site, *match);
@@ -147,10 +168,7 @@ int flashrt_run(flashrt_context * context, const ggml_cgraph * graph, int first)
         context->say_once("flashrt: no GPU memory for scratch, so stock kernels run in place of some windows");
         return 0;
     }
-    context->count(match->window);
-    if (match->staged) {
-        context->count(match->window + 1);
-    }
+    context->count(*match);
     if (sequel) {
         context->count(sequel->window);
     }

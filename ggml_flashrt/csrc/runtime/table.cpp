@@ -95,6 +95,7 @@ Device tuned(Device device, const Switches & switches) {
         device.tuning.most_bf16_tokens = switches.most_bf16_tokens;
     }
     device.mma_prefill = switches.mma_prefill;
+    device.trials = switches.trials;
     return device;
 }
 
@@ -201,6 +202,25 @@ std::optional<Match> Matcher::find(Site site, const Declined & declined) const {
         }
     }
     return {};
+}
+
+std::vector<Match> Matcher::find_chain(Site site, const Match & match) const {
+    std::vector<Match> chain{match};
+    for (Lowering to = lower(match.plan, match.level, site.device);;) {
+        ggml_tensor * const * nodes = site.graph->nodes;
+        const int end = site.first = chain.back().last + 1;
+        site.first = Walk(site).next();
+        const bool follows =
+            Walk(site).peek() && !(site.forks && std::any_of(nodes + end, nodes + site.first, site.forks));
+        const auto next = follows ? find(site, [](const Window &, const char *) {}) : std::nullopt;
+        if (!next || next->left_to_stock || next->overlaps != match.overlaps) {
+            return chain;
+        }
+        if (lower_next(to, next->plan, next->level); !to.staged_early) {
+            return chain;
+        }
+        chain.push_back(*next);
+    }
 }
 
 std::optional<Match> Matcher::find_sequel(Site site, const Match & match) const {

@@ -53,6 +53,9 @@ public:
     // The attention that follows a qkv window, where the two run as one. Its plan does the work of both.
     std::optional<Match> find_sequel(Site site, const Match & match) const;
 
+    // The match, and the windows after it for as long as each stages the input of the next.
+    std::vector<Match> find_chain(Site site, const Match & match) const;
+
 private:
     void weigh_against_stock(const Site & site, Match & match) const;
 

@@ -32,12 +32,14 @@ static void attend(void * plan, ggml_tensor * node, bool) {
 extern "C" ggml_status ggml_graph_compute(ggml_cgraph * graph, ggml_cplan * plan) {
     static std::mutex one_gpu;
     const std::lock_guard lock(one_gpu);
-    const flashrt_host host{plan,
-                            [](void *) -> CUstream_st * { return nullptr; },
-                            [](void *, const ggml_tensor *) { return false; },
-                            attend,
-                            nullptr,
-                            std::free};
+    const flashrt_host host{
+        plan,
+        [](void *) -> CUstream_st * { return nullptr; },
+        [](void *, const ggml_tensor *) { return false; },
+        attend,
+        nullptr,
+        std::free,
+        [](void * plan, ggml_tensor * node) { compute_node(node, static_cast<ggml_cplan *>(plan)); }};
     flashrt_context * const context = flashrt_create(0, host);
     ggml_status status = GGML_STATUS_SUCCESS;
     for (int index = 0; index < graph->n_nodes && !status;) {

@@ -71,6 +71,7 @@ class Sketch:
     def matrix(self, *sizes):
         """Weights that keep the size of their input. `sizes` end with the width."""
         kind = self.pick(*FORMATS, Type.Q4_0) if self.odd("weights of another format", 8) else self.format
+        kind = self.format if sizes[-1] % 64 else kind
         if kind != Type.NVFP4 and (kind not in K_QUANTS or sizes[-1] % 256 == 0):
             return self.graph.encoded(self.floats(*sizes) / sizes[-1] ** 0.5, kind)
         groups = np.prod(sizes) // nvfp4.GROUP

@@ -42,8 +42,9 @@ Grid configure(QueriesArgs & args, const Device & device) {
     args.run_queries = ceil_div(args.queries, args.runs);
     // Each run reads the cache again. Stock reads it once, but first converts all of one that is not F16.
     const Tuning & tuning = device.tuning;
-    if (!args.invariant &&
-        args.runs > (args.reads_f16() && args.cells >= tuning.long_cells ? tuning.most_f16_runs : tuning.most_runs)) {
+    const bool is_long = args.cells >= tuning.long_cells;
+    if (!args.invariant && (is_long || !device.trials.attention) &&
+        args.runs > (args.reads_f16() && is_long ? tuning.most_f16_runs : tuning.most_runs)) {
         return refuse("stock's kernel is quicker with this many queries");
     }
     const int blocks = args.kv_heads * args.passes * args.runs;

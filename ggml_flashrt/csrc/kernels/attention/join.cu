@@ -1,7 +1,6 @@
 // Joins the splits of a batch.
-#include "core/launch.cuh"
-#include "kernels/attention/attention.h"
 #include "kernels/attention/softmax.cuh"
+#include "kernels/matmul/staged.cuh"
 
 namespace flashrt::attention {
 
@@ -9,7 +8,8 @@ constexpr int kFan = JoinArgs::kFan;
 
 // A team joins 128 values of a row's splits, in order, into the first of them, or into the output if that is all. A
 // wholly masked split adds exact zeros, so a sequence's bits do not depend on the longest one.
-static __global__ void __launch_bounds__(32 * kFan, 1) join_splits(const __grid_constant__ JoinArgs args) {
+template <typename Args>
+static __global__ void __launch_bounds__(32 * kFan, 1) join_splits(const __grid_constant__ Args args) {
     __shared__ float4 warp_sums[kFan][32];
     __shared__ float2 warp_stats[kFan];
     const int warp = warp_index(), lane = threadIdx.x % 32, rank = warp % args.team;
@@ -64,13 +64,20 @@ static __global__ void __launch_bounds__(32 * kFan, 1) join_splits(const __grid_
             reinterpret_cast<float2 *>(args.joined_stats)[partial] = {softmax.top, softmax.total};
         }
     } else {
-        reinterpret_cast<float4 *>(args.out)[size_t(row) * quads + quad] =
-            sum * reciprocal(softmax.total + softmax.weight(sink));
+        sum = sum * reciprocal(softmax.total + softmax.weight(sink));
+        reinterpret_cast<float4 *>(args.out)[size_t(row) * quads + quad] = sum;
+        if constexpr (batched::kStages<Args>) {
+            stage_quad(args.staging, 4 * (row * quads + quad), sum);
+        }
     }
 }
 
 void launch(const Queue & queue, const Grid & grid, const JoinArgs & args) {
-    launch_kernel(queue, grid, join_splits, args);
+    launch_kernel(queue, grid, join_splits<JoinArgs>, args);
 }
 
 } // namespace flashrt::attention
+
+void flashrt::batched::launch(const Queue & queue, const Grid & grid, const Staged<attention::JoinArgs> & args) {
+    launch_kernel(queue, grid, attention::join_splits<Staged<attention::JoinArgs>>, args);
+}

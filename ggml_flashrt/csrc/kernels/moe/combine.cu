@@ -1,18 +1,17 @@
 // The weighted sum of each token's experts, in slot order, with the shared expert and the residual.
-#include "core/launch.cuh"
-#include "kernels/moe/groups.h"
+#include "kernels/matmul/staged.cuh"
 #include "kernels/rows/epilogue.cuh"
 
 namespace flashrt::batched {
 
 constexpr int kCombineThreads = CombineArgs::kThreads;
 
-static __global__ void __launch_bounds__(kCombineThreads) combine_quads(const __grid_constant__ CombineArgs args) {
-    pdl_wait();
-    const int quads = args.width / 4, quad = blockIdx.y * kCombineThreads + threadIdx.x;
-    const size_t token = blockIdx.x, at = token * quads + quad;
+template <typename Args>
+static __device__ __forceinline__ float4 make_quad(const Args & args, size_t token, int quad) {
+    const int quads = args.width / 4;
+    const size_t at = token * quads + quad;
     if (quad >= quads) {
-        return;
+        return {};
     }
     const auto load = [&](const float * rows, size_t index) {
         return rows ? reinterpret_cast<const float4 *>(rows)[index] : float4{};
@@ -25,7 +24,7 @@ static __global__ void __launch_bounds__(kCombineThreads) combine_quads(const __
     }
     const float4 * part = reinterpret_cast<const float4 *>(args.parts) + token * args.slots * quads + quad;
     const float * weight = args.weights + token * args.slots;
-    constexpr int kTogether = 8; // loads in flight
+    constexpr int kTogether = kStages<Args> ? 4 : 8; // loads in flight, as the registers allow
 #pragma unroll 1
     for (int left = args.slots; left > 0; left -= kTogether, part += kTogether * quads, weight += kTogether) {
         float4 parts[kTogether];
@@ -45,11 +44,20 @@ static __global__ void __launch_bounds__(kCombineThreads) combine_quads(const __
             }
         }
     }
-    reinterpret_cast<float4 *>(args.merge.out)[at] = apply(args.merge, sum, residual);
+    return reinterpret_cast<float4 *>(args.merge.out)[at] = apply(args.merge, sum, residual);
+}
+
+static __global__ void __launch_bounds__(kCombineThreads) combine_quads(const __grid_constant__ CombineArgs args) {
+    pdl_wait();
+    make_quad(args, blockIdx.x, blockIdx.y * kCombineThreads + threadIdx.x);
 }
 
 void launch(const Queue & queue, const Grid & grid, const CombineArgs & args) {
     launch_kernel(queue, grid, combine_quads, args);
+}
+
+void launch(const Queue & queue, const Grid & grid, const Staged<CombineArgs> & args) {
+    launch_kernel(queue, grid, make_and_stage<CombineArgs>, args);
 }
 
 } // namespace flashrt::batched

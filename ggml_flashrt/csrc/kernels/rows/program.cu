@@ -1,7 +1,5 @@
 // A thread takes a quad through all steps, or two quads of a long row, as in stock's norm.
-#include "core/launch.cuh"
-#include "kernels/rows/norm.cuh"
-#include "kernels/rows/program.h"
+#include "kernels/matmul/staged.cuh"
 
 namespace flashrt {
 namespace {
@@ -37,8 +35,8 @@ __device__ __forceinline__ float4 rotated(float4 v, int size) {
     return v;
 }
 
-template <int kQuads>
-__global__ void __launch_bounds__(kMostThreads) run_program(const __grid_constant__ ProgramArgs args) {
+template <int kQuads, typename Args>
+__global__ void __launch_bounds__(kMostThreads) run_program(const __grid_constant__ Args args) {
     __shared__ float warp_squares[2][32];
     const bool by_warps = args.piece_threads == 32;
     const int lane = threadIdx.x % 32, thread = by_warps ? lane : threadIdx.x;
@@ -59,6 +57,9 @@ __global__ void __launch_bounds__(kMostThreads) run_program(const __grid_constan
                 prefetch(place_of(operand, index));
             }
         }
+    }
+    if constexpr (batched::kStages<Args>) {
+        prefetch_norm(args.staging);
     }
     pdl_wait();
 
@@ -118,16 +119,28 @@ __global__ void __launch_bounds__(kMostThreads) run_program(const __grid_constan
     }
 #pragma unroll
     for (int i = 0; i < kQuads; ++i) {
-        if (present[i]) {
+        if (present[i] && (!batched::kStages<Args> || args.out)) {
             *reinterpret_cast<float4 *>(args.out + indices[i]) = values[i];
         }
     }
+    if constexpr (batched::kStages<Args>) {
+        stage_held(args.staging, values, indices, present);
+    }
+}
+
+template <typename Args>
+void launch_program(const Queue & queue, const Grid & grid, const Args & args) {
+    launch_kernel(queue, grid, args.piece > 4 * kMostThreads ? run_program<2, Args> : run_program<1, Args>, args);
 }
 
 } // namespace
 
 void launch(const Queue & queue, const Grid & grid, const ProgramArgs & args) {
-    launch_kernel(queue, grid, args.piece > 4 * kMostThreads ? run_program<2> : run_program<1>, args);
+    launch_program(queue, grid, args);
+}
+
+void batched::launch(const Queue & queue, const Grid & grid, const Staged<ProgramArgs> & args) {
+    launch_program(queue, grid, args);
 }
 
 void launch(const Queue & queue, const Grid &, const ZeroArgs & args) {
