@@ -30,7 +30,8 @@ Row rotate(const Memory & memory, const Rope & rope, const Indices & positions, 
         const double plain =
             position * std::pow(double(rope.theta_scale), pair) / (factors.empty() ? 1 : factors[pair]);
         const double along = (pair - double(rope.ramp[0])) / std::max(0.001, double(rope.ramp[1]) - rope.ramp[0]);
-        const double unscaled = rope.ext_factor * (1 - std::clamp(along, 0.0, 1.0));
+        // A graph with no YaRN may give zeros for its terms, and then the ramp is not a number.
+        const double unscaled = rope.ext_factor * (1 - std::fmin(std::fmax(along, 0.0), 1.0));
         const double theta = plain * (unscaled + (1 - unscaled) * rope.freq_scale);
         const double cosine = gain * std::cos(theta), sine = gain * std::sin(theta);
         for (size_t head = 0; head < x.size(); head += head_size) {
