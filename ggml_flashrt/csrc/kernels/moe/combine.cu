@@ -6,13 +6,9 @@ namespace flashrt::batched {
 
 constexpr int kCombineThreads = CombineArgs::kThreads;
 
+// `at` is the quad's place among those of all rows.
 template <typename Args>
-static __device__ __forceinline__ float4 make_quad(const Args & args, size_t token, int quad) {
-    const int quads = args.width / 4;
-    const size_t at = token * quads + quad;
-    if (quad >= quads) {
-        return {};
-    }
+static __device__ __forceinline__ float4 combine(const Args & args, size_t token, int quads, int quad, size_t at) {
     const auto load = [&](const float * rows, size_t index) {
         return rows ? reinterpret_cast<const float4 *>(rows)[index] : float4{};
     };
@@ -47,9 +43,18 @@ static __device__ __forceinline__ float4 make_quad(const Args & args, size_t tok
     return reinterpret_cast<float4 *>(args.merge.out)[at] = apply(args.merge, sum, residual);
 }
 
+static __device__ __forceinline__ float4 make_quad(const Staged<CombineArgs> & args, size_t token, int quad) {
+    const int quads = args.width / 4;
+    return combine(args, token, quads, quad, token * quads + quad);
+}
+
 static __global__ void __launch_bounds__(kCombineThreads) combine_quads(const __grid_constant__ CombineArgs args) {
     pdl_wait();
-    make_quad(args, blockIdx.x, blockIdx.y * kCombineThreads + threadIdx.x);
+    const int quads = args.width / 4, quad = blockIdx.y * kCombineThreads + threadIdx.x;
+    const size_t token = blockIdx.x, at = token * quads + quad;
+    if (quad < quads) {
+        combine(args, token, quads, quad, at);
+    }
 }
 
 void launch(const Queue & queue, const Grid & grid, const CombineArgs & args) {
