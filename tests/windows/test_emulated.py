@@ -9,7 +9,7 @@ from gguf import GGMLQuantizationType as Type
 
 from ggml_flashrt.checks.reference_runs import REFERENCE_ON
 from ggml_flashrt.host.process import call_in_process
-from ggml_flashrt.host.rig import MMA_PREFILL, Rig, describe_exit
+from ggml_flashrt.host.rig import MMA_PREFILL, TRIAL_PREFIX, Rig, describe_exit
 from ggml_flashrt.host.stats import STATS_ON, fire_counts
 from kit import fp8, recipes
 from kit.cases import CACHE_TYPES, HEADS, PLAIN, WHOLE_LAYERS, with_cache
@@ -102,11 +102,14 @@ def test_a_model(runner, emulated, verdict, due, name):
 
 
 @pytest.mark.parametrize("kind", ["q8_0", "q4_0"])
-def test_narrow_heads_on_a_quantized_cache_of_1024_cells(runner, emulated, verdict, kind):
-    """There they turn to the kernel for long caches. The CPU backend fills the cache on both sides."""
+@pytest.mark.parametrize("tried", [False, True])
+def test_narrow_heads_on_a_quantized_cache_of_1024_cells(runner, emulated, verdict, kind, tried):
+    """There the switch gives them the kernel for long caches. The CPU backend fills the cache on both sides."""
     case = with_cache(HEADS["groups-of-12"], *CACHE_TYPES[kind])
     trial = Trial(kind, case, [prompt(900, keep=False), prompt(1), prompt(1)])
-    (plain,), (ours,) = (runner.flashrt([trial], each) for each in ({}, emulated | {"GGML_FLASHRT_OFF": "all:2-"}))
+    switches = {"GGML_FLASHRT_OFF": "all:2-", TRIAL_PREFIX + "ATTENTION": str(int(tried))}
+    (plain,), (ours,) = (runner.flashrt([trial], each) for each in ({}, emulated | switches))
     if verdict.finished(kind, plain, ours):
-        assert "attention::LongQuantsArgs" in launches(ours.log)
+        assert ("attention::LongQuantsArgs" in launches(ours.log)) == tried
+        assert ("attention::LoneQueryArgs" in launches(ours.log)) != tried
         assert distances(plain.rows, ours.rows).max() < TOLERANCE

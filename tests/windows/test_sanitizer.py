@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from ggml_flashrt.host.rig import MMA_PREFILL, STAND_IN
+from ggml_flashrt.host.rig import MMA_PREFILL, STAND_IN, TRIAL_PREFIX
 from kit.cases import CACHE_TYPES, F16, HEADS, MANY_EXPERTS, PLAIN, PUBLISHED, SHAPES, WIDE_HEADS, Case, with_cache
 from kit.fp8 import pretend_calibration
 from kit.judges import all_fired
@@ -88,9 +88,10 @@ def test_attention_over_a_long_cache(sanitize, runner, tool, types, kernel):
     case = HEADS["flint"]
     case = with_cache(replace(case, preset=replace(case.preset, layers=2, dense_layers=1)), *types, kv_unified=False)
     trial = Trial("long", case, [step for _ in range(2) for step in (prompt(4200, keep=False), prompt(1))])
-    (traced,) = runner.flashrt([trial], {TRACE_VARIABLE: "1"})
+    tried = {TRIAL_PREFIX + "ATTENTION": "1"} if kernel == "attend_long_quants" else {}
+    (traced,) = runner.flashrt([trial], tried | {TRACE_VARIABLE: "1"})
     assert {kernel, "join_parts"} <= traced.kernels, traced.crash
-    sanitize(tool, [trial], lambda _: ["attn"], kernels=("attend_vectors", kernel, "join_parts"))
+    sanitize(tool, [trial], lambda _: ["attn"], tried, kernels=("attend_vectors", kernel, "join_parts"))
 
 
 @each_tool

@@ -32,7 +32,7 @@ struct Trials {
     bool staging = false;   // a kernel stages the rows that it makes for the next window
     bool norms = false;     // LayerNorm, and an RMS norm with a bias
     bool cublas = false;    // windows keep their dense BF16 products, and have cuBLAS do the large ones
-    bool attention = false; // any batch of up to 128 queries is taken on a short cache
+    bool attention = false; // up to 128 queries on a short cache, and narrow heads in the long quantized kernel
 };
 
 struct Device {
