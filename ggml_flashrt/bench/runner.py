@@ -3,6 +3,7 @@
 import json
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -13,6 +14,7 @@ from ggml_flashrt.bench.sweeps import Point, Sweep
 from ggml_flashrt.console import notice
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.host.driver import installed_gpus
+from ggml_flashrt.host.process import call_in_process
 from ggml_flashrt.host.rig import Rig, describe_exit
 from ggml_flashrt.models.inspect import Model
 
@@ -65,6 +67,9 @@ def measure(rig: Rig, model: Model, sweep: Sweep, bandwidth: float | None, again
 
 
 def _run_leg(rig: Rig, build: Path, model: Model, sweep: Sweep) -> list[tuple[Point, float]]:
+    if sweep.in_process:
+        found = call_in_process(rig, build, partial(sweep.in_process, model.files[0], sweep.cache), {}).result
+        return [measurement for record in found for measurement in sweep.read(record)]
     done = rig.run(build, sweep.program, ["-m", model.files[0], *sweep.arguments], {})
     records = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{") and line.endswith("}")]
     if done.returncode == 0 and len(records) == sweep.records:

@@ -1,7 +1,8 @@
 """What to measure: runs of the host's benchmark programs, and how to read their output."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from ggml_flashrt.errors import UserError
@@ -40,9 +41,11 @@ class Sweep:
     program: str
     arguments: tuple[str, ...]
     records: int  # how many the program must print
-    read: Callable[[Record], Iterator[tuple[Point, float]]]  # tokens a second at each point of a record
+    read: Callable[[Record], Iterable[tuple[Point, float]]]  # tokens a second at each point of a record
     warm_ups: int = 0  # the first so many records do not count
     cache: KvCache = F16_CACHE
+    # Gives the records for a model, a cache and a build, in the program's place.
+    in_process: Callable[[Path, KvCache, Path], list[Record]] | None = None
 
     def with_cache(self, cache: KvCache) -> "Sweep":
         return replace(self, arguments=self.arguments + cache.flags, cache=cache)

@@ -7,10 +7,11 @@ import click
 from ggml_flashrt.bench.plot import PLOT_SUFFIXES, can_plot, draw_plot
 from ggml_flashrt.bench.routing import count_experts, format_experts
 from ggml_flashrt.bench.runner import Row, measure, peak_bandwidth
+from ggml_flashrt.bench.steps import steps_sweep
 from ggml_flashrt.bench.sweeps import batched_sweep, depth_sweep, prefill_sweep, prompt_sweep
 from ggml_flashrt.bench.tables import describe_floor, format_tables
 from ggml_flashrt.checks.report import write_progress, write_report
-from ggml_flashrt.cli.model_options import cache_options
+from ggml_flashrt.cli.model_options import DEPTH, cache_options
 from ggml_flashrt.cli.options import PATH, POSITIVE, CheckOptions, check_options, list_option, output_file
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.host.kv_cache import KvCache
@@ -23,7 +24,7 @@ from ggml_flashrt.models.synth import has_random_weights
 @click.option(
     "--sweep",
     "names",
-    type=click.Choice(["batched", "depth", "prefill", "lengths"]),
+    type=click.Choice(["batched", "depth", "prefill", "lengths", "steps"]),
     multiple=True,
     default=["batched"],
     show_default=True,
@@ -36,6 +37,8 @@ from ggml_flashrt.models.synth import has_random_weights
 @list_option("--depths", default="0,8192,32768,100000", least=0, help="depth: cached tokens before tg128.")
 @list_option("--ubatches", default="512,2048,4096", least=1, help="prefill: ubatch sizes for pp8192.")
 @list_option("--lengths", default="129,200,513,1000,2048,65536", least=2, help="lengths: prompt tokens at -ub 512.")
+@list_option("--widths", default="1,4,8,64,512", least=1, help="steps: tokens of one sequence in a step.")
+@click.option("--step-depth", type=DEPTH, default=0, metavar="N", help="steps: cached tokens before the first.")
 @click.option("--quick", is_flag=True, help="Use -ntg 128, and two llama-bench repetitions instead of five.")
 @click.option(
     "--bandwidth",
@@ -57,6 +60,8 @@ def batched_bench(
     depths: list[int],
     ubatches: list[int],
     lengths: list[int],
+    widths: list[int],
+    step_depth: int,
     quick: bool,
     bandwidth: float | None,
     plot: Path | None,
@@ -73,6 +78,7 @@ def batched_bench(
         "depth": lambda: depth_sweep(depths, repetitions),
         "prefill": lambda: prefill_sweep(ubatches, repetitions),
         "lengths": lambda: prompt_sweep(lengths, repetitions),
+        "steps": lambda: steps_sweep(widths, step_depth),
     }
     sweeps = [make().with_cache(cache) for name, make in makers.items() if name in names]
     model = check_model(path)

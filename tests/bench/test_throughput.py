@@ -6,6 +6,7 @@ import pytest
 from ggml_flashrt.bench.floor import floor_speed
 from ggml_flashrt.bench.plot import draw_plot
 from ggml_flashrt.bench.runner import measure
+from ggml_flashrt.bench.steps import steps_sweep
 from ggml_flashrt.bench.sweeps import Point, batched_sweep, depth_sweep, prefill_sweep, prompt_sweep
 from ggml_flashrt.bench.tables import format_tables
 from ggml_flashrt.host.builds import Builds
@@ -68,6 +69,7 @@ def test_the_plot_has_a_panel_for_each_table(measure_fakes, tmp_path):
         (depth_sweep([0, 4], repetitions=1, generated=2), [0, 4]),
         (prefill_sweep([4, 8], repetitions=1, prompt=8), [4, 8]),
         (prompt_sweep([3, 9], repetitions=1), [3, 9]),
+        (steps_sweep([1, 3, 130], depth=5), [1, 3, 130]),
     ],
 )
 def test_the_real_programs_take_the_sweeps(host, tiny_model, sweep, values):

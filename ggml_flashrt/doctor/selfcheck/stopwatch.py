@@ -10,19 +10,16 @@ from contextlib import ExitStack, contextmanager
 from itertools import count
 from pathlib import Path
 
-import numpy as np
-
+from ggml_flashrt.bench.steps import WARM_UPS, time_step
 from ggml_flashrt.doctor.selfcheck.job import HANG_SECONDS
 from ggml_flashrt.doctor.selfcheck.tuning import Lap, OutOfTime, Step, Timed, off_entries, tune
 from ggml_flashrt.doctor.selfcheck.worker import limit_process
 from ggml_flashrt.host.binding import Context, Model, load_binding, load_model
 from ggml_flashrt.host.kv_cache import KvCache
-from ggml_flashrt.host.matching import MOST_BATCHED_TOKENS
 from ggml_flashrt.host.rig import OFF_LIST
 
 DEPTH = 2048  # cached tokens before the first step, of all sequences together
 UBATCH = 512
-WARM_UPS = 3  # the host runs a graph directly, then captures it, then replays it
 
 
 def time_steps(
@@ -49,7 +46,7 @@ class Stopwatch:
             before = self._fire_counts()
             for number in range(WARM_UPS + step.rounds):
                 for context, seconds in lanes[:: -1 if number % 2 else 1]:
-                    seconds.append(self._run(context, step.tokens, step.sequences))
+                    seconds.append(time_step(self._model, context, step.tokens, step.sequences))
             return [Lap(seconds[WARM_UPS:], set(self._fire_counts() - before)) for _context, seconds in lanes]
 
     @contextmanager
@@ -65,17 +62,8 @@ class Stopwatch:
             **self._cache.settings,
         ) as context:
             for _ in range(DEPTH // UBATCH):
-                self._run(context, UBATCH, step.sequences)
+                time_step(self._model, context, UBATCH, step.sequences)
             yield context
-
-    def _run(self, context: Context, tokens: int, sequences: int) -> float:
-        """The tokens follow from their position, so that every context routes them to the same experts."""
-        text = np.random.default_rng(context.positions[0]).integers(self._model.n_vocab, size=tokens).tolist()
-        context.stage(text, tokens <= MOST_BATCHED_TOKENS, [index * sequences // tokens for index in range(tokens)])
-        start = time.perf_counter()
-        context.process()
-        self._model.llama.llama_synchronize(context.handle)
-        return time.perf_counter() - start
 
     def _fire_counts(self) -> Counter[str]:
         counts, fired, rows = Counter[str](), ctypes.c_longlong(), count()
