@@ -3,28 +3,24 @@ version: 1
 preset: gemma4-26b-tiny
 
 segments:
-  attention input: [qkv, b_qkv]
-  head norms and RoPE: [qkrope, b_qkrope, x_qkrope]
-  attention: [attn, b_attn]
+  attention input: [qkv, b_qkv, p_qkv]
+  head norms and RoPE: [qkrope, b_qkrope, p_qkrope]
+  attention: [attn, b_attn, p_attn]
   norms after branches, sums and the soft cap: [rows]
-  other products: [matvec, b_matmul]
+  other products: [matvec, b_matmul, p_matmul]
   router: [router, b_router, p_router]
   experts: [moeffn, b_moeffn, p_moeffn]
-  dense FFN: [denseffn, b_denseffn]
-  LM head: [lmhead, b_lmhead]
+  dense FFN: [denseffn, b_denseffn, p_denseffn]
+  LM head: [lmhead, b_lmhead, p_lmhead]
 
 stock:
   embedding:
     reason: a lookup of one row for each token
     nodes: {GET_ROWS node_*: 1}
-  attention in prefill:
-    reason: its heads have more than 128 values
+  full attention in prefill:
+    reason: its heads have more than 256 values
     graphs: [prefill]
-    nodes: {FLASH_ATTN_EXT *: 4}
-  dense products in prefill, with their activation and the KV store:
-    reason: cuBLAS is quicker with BF16 weights
-    graphs: [prefill]
-    nodes: {MUL_MAT *: 28, GEGLU *: 4, SET_ROWS *: 8}
+    nodes: {FLASH_ATTN_EXT *: 1}
 
 e2e:
   protocol: llama-server

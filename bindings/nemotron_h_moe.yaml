@@ -3,11 +3,11 @@ version: 1
 preset: nemotron-30b-tiny
 
 segments:
-  norms and their products: [qkv, b_qkv]
-  KV store: [qkrope, b_qkrope]
+  norms and their products: [qkv, b_qkv, p_qkv]
+  KV store: [qkrope, b_qkrope, p_qkrope]
   attention: [attn, attndec, b_attn, p_attn]
-  products with a residual: [oproj, b_oproj]
-  other products: [matvec, b_matmul]
+  products with a residual: [oproj, b_oproj, p_oproj]
+  other products: [matvec, b_matmul, p_matmul]
   router: [router, b_router, p_router]
   routed and shared experts: [moeffn, b_moeffn, p_moeffn]
   Mamba-2: [recurrent, b_recurrent, p_recurrent]
@@ -21,10 +21,6 @@ stock:
   the first layer's new history:
     reason: the host clears it before the embedding, apart from its layer
     nodes: {FILL cache_r_l0 *: 1}
-  dense products in prefill, and the KV store:
-    reason: cuBLAS is quicker with BF16 weights
-    graphs: [prefill]
-    nodes: {MUL_MAT *: 8, SET_ROWS *: 2}
 
 e2e:
   protocol: llama-server

@@ -6,7 +6,7 @@ segments:
   delta net: [recurrent, b_recurrent, p_recurrent]
   attention input: [qkv, b_qkv, p_qkv]
   head norms, RoPE and KV store: [qkrope, b_qkrope, p_qkrope]
-  attention: [attn, b_attn]
+  attention: [attn, b_attn, p_attn]
   attention's gate, and the output rows: [rows]
   output projections: [oproj, b_oproj, p_oproj]
   other products: [matvec, b_matmul, p_matmul]
@@ -18,10 +18,6 @@ stock:
   embedding:
     reason: a lookup of one row for each token
     nodes: {GET_ROWS model.input_embed: 1}
-  attention in prefill:
-    reason: its heads have more than 128 values
-    graphs: [prefill]
-    nodes: {FLASH_ATTN_EXT *: 1}
 
 e2e:
   protocol: llama-server

@@ -10,43 +10,43 @@ structures:
   recurrent: 1
   moeffn: 3
   router: 2
-  denseffn: 2
-  lmhead: 2
-  qkv: 2
+  denseffn: 3
+  lmhead: 3
+  qkv: 3
   qkrope: 2
   attndec: 1
-  attn: 2
-  oproj: 2
-  matvec: 2
+  attn: 3
+  oproj: 3
+  matvec: 3
   matvec_id: 2
-  f_denseffn: 2
-  f_qkv: 2
+  f_denseffn: 3
+  f_qkv: 3
   f_qkrope: 2
-  f_oproj: 2
-  f_matmul: 2
+  f_oproj: 3
+  f_matmul: 3
   b_recurrent: 1
   b_moeffn: 3
   b_router: 2
-  b_denseffn: 2
-  b_lmhead: 2
-  b_qkv: 2
+  b_denseffn: 3
+  b_lmhead: 3
+  b_qkv: 3
   b_qkrope: 2
-  b_oproj: 2
-  b_matmul: 2
+  b_oproj: 3
+  b_matmul: 3
   b_matmul_id: 2
-  b_attn: 2
+  b_attn: 3
   p_recurrent: 1
   p_moeffn: 3
   p_router: 2
-  p_denseffn: 2
-  p_lmhead: 2
-  p_qkv: 2
+  p_denseffn: 3
+  p_lmhead: 3
+  p_qkv: 3
   p_qkrope: 2
-  p_oproj: 2
-  p_matmul: 2
+  p_oproj: 3
+  p_matmul: 3
   p_matmul_id: 2
-  p_attn: 2
+  p_attn: 3
   x_moeffn: 3
   x_qkrope: 2
-  x_attn: 2
+  x_attn: 3
   rows: 1

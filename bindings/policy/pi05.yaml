@@ -6,42 +6,28 @@ preset: pi05-tiny
 pins:
   interface: 2
   file_format: 1
-  graphs: {BF16: 54f0690cc74d941e, NVFP4: 506e9d20e9ac1889}
+  graphs: {BF16: b0ad58026bdcc9b5, NVFP4: c5de6cc4f6c9586b}
 
 segments:
-  prefix attention input: [p_qkv]
+  norms of vision and the prefix, with their products: [p_qkv]
   prefix RoPE and KV store: [p_qkrope]
-  prefix attention output: [p_oproj]
-  prefix FFN: [p_denseffn]
-  expert attention products: [b_matmul]
+  attention of vision and the prefix: [p_attn]
+  their attention output: [p_oproj]
+  their FFNs: [p_denseffn]
+  adaRMS and the expert's attention input: [b_qkv]
+  expert RoPE and KV store: [b_qkrope]
   expert attention: [b_attn]
-  adaRMS, biases, residuals and the Euler step: [rows]
-  expert FFN: [b_denseffn]
+  expert attention output: [b_matmul]
+  adaRMS and the expert's FFN: [b_denseffn]
+  gated residuals and the Euler step: [rows]
 
 stock:
   vision:
-    reason: cuBLAS is quicker with its 16-bit weights, and no window has LayerNorm or heads of 72
-    nodes:
-      "* vision.patches": 2
-      NORM vision.norm: 5
-      MUL_MAT vision.qkv: 6
-      "* vision.attention": 6
-      MUL_MAT vision.out: 2
-      "* vision.ffn": 6
-      MUL_MAT vision.projector: 1
+    reason: the patches' F32 product and their positions, and K and V to F16
+    nodes: {"* vision.patches": 2, CPY vision.attention: 4}
   embeddings and masks:
     reason: a lookup, a small F32 product for each step, and one repeated row for each mask
     nodes: {"* prefix.embedding": 2, MUL_MAT expert.embedding: 10, REPEAT *.mask: 2}
-  prefix attention:
-    reason: no window takes heads of 256 for many tokens
-    nodes: {FLASH_ATTN_EXT prefix.attention: 1}
-  expert RoPE and KV store:
-    reason: they are a stage of the window that starts at a norm, and that does not take adaRMS
-    nodes: {ROPE expert.qkv: 40, SET_ROWS expert.qkv: 40}
   Euler step:
     reason: a small F32 product
     nodes: {MUL_MAT expert.euler: 10}
-  16-bit prefix:
-    reason: cuBLAS is quicker with BF16 weights and many tokens
-    graphs: [BF16]
-    nodes: {"* prefix.qkv": 12, MUL_MAT prefix.out: 1, "* prefix.ffn": 4}

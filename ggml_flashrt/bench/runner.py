@@ -46,13 +46,15 @@ def peak_bandwidth() -> float | None:
     return max((gpu.peak_bandwidth for gpu in installed_gpus()), default=0) or None
 
 
-def measure(rig: Rig, model: Model, sweep: Sweep, bandwidth: float | None, against: Model | None = None) -> list[Row]:
-    """Run stock, FlashRT, FlashRT, stock, so that a steady drift of the machine favours neither.
+def measure(
+    rig: Rig, model: Model, sweep: Sweep, bandwidth: float | None, against: Model | None = None, once: bool = False
+) -> list[Row]:
+    """Run stock, FlashRT, FlashRT, stock, so that a steady drift of the machine favours neither; or each `once`.
 
     Stock runs `against`, if there is one. The floor is always that of `model`.
     """
     stock, flashrt = rig.builds.stock, rig.builds.flashrt
-    legs = (stock, flashrt, flashrt, stock)
+    legs = (stock, flashrt) if once else (stock, flashrt, flashrt, stock)
     runs: dict[Point, dict[Path, list[float]]] = defaultdict(lambda: {stock: [], flashrt: []})
     for number, build in enumerate(legs, 1):
         notice(f"[{number}/{len(legs)}] {build.name}: {' '.join(sweep.command)}")

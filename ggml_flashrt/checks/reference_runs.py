@@ -13,7 +13,8 @@ from ggml_flashrt.host.rig import AS_IF_TIMED, Rig
 from ggml_flashrt.models.inspect import Model
 
 COMMON_ARGUMENTS = "-ngl 99 -fa on -ctk f16 -ctv f16"
-REFERENCE_ON = {"FRT_B_HREF": "1", "GGML_CUDA_DISABLE_GRAPHS": "1", **AS_IF_TIMED}
+REFERENCE = "FRT_B_HREF"
+REFERENCE_ON = {REFERENCE: "1", "GGML_CUDA_DISABLE_GRAPHS": "1", **AS_IF_TIMED}
 ATTENTION_WINDOW = "b_attn"
 PREFILL_ATTENTION = "p_attn"
 ATTENTION_PROMPT = 520  # three splits of the cache, and more than a sliding window of 512

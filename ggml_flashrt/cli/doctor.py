@@ -28,11 +28,11 @@ from ggml_flashrt.host.builds import Builds
 from ggml_flashrt.host.graph import Gpu
 from ggml_flashrt.host.kv_cache import F16_CACHE, KvCache
 from ggml_flashrt.host.matching import match_model
-from ggml_flashrt.host.rig import INVARIANT, MMA_PREFILL, OFF_LIST, OVER_FP4, STAND_IN, TRIAL_PREFIX
+from ggml_flashrt.host.rig import INVARIANT, MMA_PREFILL, OFF_LIST, OVER_FP4, STAND_IN
 from ggml_flashrt.models.inspect import Model, check_model
 from ggml_flashrt.models.sample import shapes_digest
 
-FAMILIES = ("FRT_", "GGML_FLASHRT_NO_", "GGML_CUDA_", TRIAL_PREFIX)
+FAMILIES = ("FRT_", "GGML_FLASHRT_NO_", "GGML_CUDA_")
 SWITCH_PREFIXES = (*FAMILIES, INVARIANT, MMA_PREFILL, STAND_IN, OFF_LIST, OVER_FP4)
 NO_FUSION = "GGML_CUDA_DISABLE_FUSION"
 

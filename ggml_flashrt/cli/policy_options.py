@@ -18,7 +18,7 @@ tokens_option = click.option("--tokens", type=click.IntRange(1, 1024), metavar="
 
 
 def form_options(command: Callback) -> Callback:
-    fold = click.option("--fold", is_flag=True, help="Turn adaRMS's shifts into biases, so that wider windows match.")
+    fold = click.option("--fold", is_flag=True, help="Turn adaRMS's shifts into biases of the products.")
     fp8 = click.option("--fp8", is_flag=True, help="Run the prefix's and the expert's products in FP8. Implies --fold.")
     scales = click.option("--fp8-calibration", type=PATH, metavar="FILE", help="As --fp8, with this calibration.")
     return fold(fp8(scales(command)))

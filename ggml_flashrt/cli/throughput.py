@@ -40,6 +40,7 @@ from ggml_flashrt.models.synth import has_random_weights
 @list_option("--widths", default="1,4,8,64,512", least=1, help="steps: tokens of one sequence in a step.")
 @click.option("--step-depth", type=DEPTH, default=0, metavar="N", help="steps: cached tokens before the first.")
 @click.option("--quick", is_flag=True, help="Use -ntg 128, and two llama-bench repetitions instead of five.")
+@click.option("--once", is_flag=True, help="Run each build once, not twice.")
 @click.option(
     "--bandwidth",
     type=click.FloatRange(0.001, 1000),
@@ -63,6 +64,7 @@ def batched_bench(
     widths: list[int],
     step_depth: int,
     quick: bool,
+    once: bool,
     bandwidth: float | None,
     plot: Path | None,
     cache: KvCache,
@@ -99,7 +101,7 @@ def batched_bench(
         "rows": rows,
     }
     for sweep in sweeps:
-        measured = measure(rig, model, sweep, bytes_a_second)
+        measured = measure(rig, model, sweep, bytes_a_second, once=once)
         click.echo(f"\n{format_tables(measured, None)}")
         rows.extend(measured)
         commands.append(sweep.command)

@@ -14,11 +14,10 @@ def prepare_image(image: np.ndarray, side: int, origin: str, out: np.ndarray | N
     left, top = ((side - length) // 2 for length in size)
     # In place, since fresh pages for each step's result cost more than its arithmetic.
     canvas = np.empty((3, side, side), np.float32) if out is None else out
-    canvas.fill(0)
+    if size != (side, side):
+        canvas.fill(0)
     canvas[:, top : top + size[1], left : left + size[0]] = planes
-    if origin == "openpi" or image.dtype == np.uint8:
-        canvas /= 255
-    canvas *= 2
+    canvas /= 127.5 if origin == "openpi" or image.dtype == np.uint8 else 0.5
     canvas -= 1
     return canvas
 

@@ -36,13 +36,15 @@ class Preparer:
         self._sizes, self._processing, self._robot = file.sizes, file.processing, robot
         self._state = file.processing.state.first(robot.state_size)
         self._noise_shape = (chunk, file.sizes.action_width)
+        self._pixels = np.empty((len(robot.cameras), 3, file.sizes.side, file.sizes.side), np.float32)
         self._random = np.random.default_rng()
         try:
             self._tokenizer = Tokenizer(file.tokenizer)
         except ValueError as error:
             raise UserError(f"{file.path} has a damaged tokenizer; convert the checkpoint again.") from error
 
-    def prepare(self, observation: Observation, noise: Any = None) -> Inputs:
+    def prepare(self, observation: Observation, noise: Any = None, reuse: bool = False) -> Inputs:
+        """With `reuse`, the pixels last until the next such call. Fresh pages for them cost more than all the rest."""
         if not isinstance(observation, Mapping):
             raise BadObservation(f"the observation is a {type(observation).__name__}; send a map.")
         images = [_image(key, _find(observation, key)) for key in self._robot.cameras]
@@ -52,10 +54,9 @@ class Preparer:
         tokens = self._tokenize(_task(observation), state)
         if noise is None:
             noise = self._random.standard_normal(self._noise_shape)
-        side = self._sizes.side
-        pixels = np.empty((len(images), 3, side, side), np.float32)
+        pixels = self._pixels if reuse else np.empty_like(self._pixels)
         for image, view in zip(images, pixels, strict=True):
-            prepare_image(image, side, self._processing.origin, view)
+            prepare_image(image, self._sizes.side, self._processing.origin, view)
         return Inputs(
             pixels,
             np.array(tokens, np.int32),

@@ -16,8 +16,7 @@ from ggml_flashrt.host.builds import SERVER, Builds, Targets
 LIBRARY = "libflashrt-policy.so"
 TARGETS = Targets(stock=(), flashrt=("flashrt-policy",))
 WITH_STOCK = TARGETS | Targets(stock=SERVER.stock, flashrt=())
-# A chunk is shorter than FP8 takes by default. At 50 actions, whole BF16 windows beat cuBLAS and the biases' launches.
-FOLDED_SWITCHES = {"FRT_FP8_MIN_TOKENS": "2", "FRT_BF16_MAX_TOKENS": "64"}
+FOLDED_SWITCHES = {"FRT_FP8_MIN_TOKENS": "2"}  # a chunk is shorter than FP8 takes by default
 _POINTER, _INT = ctypes.c_void_p, ctypes.c_int32
 _FLOATS, _INTS = (np.ctypeslib.ndpointer(kind, flags="C") for kind in (np.float32, np.int32))
 

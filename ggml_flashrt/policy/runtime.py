@@ -31,7 +31,7 @@ class Policy:
     keys, in the model's order. `chunk` replaces the checkpoint's number of actions. `build` is the `stock` or the
     `flashrt` folder of the builds; by default the latter, made if need be. `max_tokens` cuts prompts elsewhere.
 
-    `fold` turns the expert's adaRMS shifts into biases, so that wider windows match. `fp8`, which implies it, is a
+    `fold` turns the expert's adaRMS shifts into biases of its products. `fp8`, which implies it, is a
     calibration file, or True for the one in `folder`, by default the calibration cache. With none there, the policy
     calibrates on zero images, and again on its first real observation.
     """
@@ -101,7 +101,7 @@ class Policy:
         """`actions` is [chunk, the robot's dimensions], and finite. `noise` is [chunk, 32], by default Gaussian."""
         with self._lock:
             start = time.perf_counter()
-            inputs = self._preparer.prepare(observation, noise)
+            inputs = self._preparer.prepare(observation, noise, reuse=True)
             if self._fp8 and self.calibrator.awaits(inputs):
                 self._replace_blank_scales(observation, inputs)
             actions = self._act(inputs)

@@ -31,11 +31,11 @@ for sequences in {sequences}:
 
 @pytest.fixture
 def measure_fakes(tmp_path, write_program, tiny_model):
-    def run(stock=(1, 8), flashrt=(1, 8)):
+    def run(stock=(1, 8), flashrt=(1, 8), once=False):
         builds = Builds(tmp_path)
         for build, sequences, speed in ((builds.stock, stock, 97.5), (builds.flashrt, flashrt, 297.5)):
             write_program(build / "llama-batched-bench", BATCHED_BENCH.format(sequences=sequences, speed=speed))
-        return measure(Rig(builds), check_model(tiny_model("flint")), SWEEP, 3e12)
+        return measure(Rig(builds), check_model(tiny_model("flint")), SWEEP, 3e12, once=once)
 
     return run
 
@@ -46,6 +46,11 @@ def test_four_legs_cancel_drift_and_fill_two_tables(measure_fakes, tmp_path):
     decode, prefill = format_tables(rows, 3e12).replace(" ", "").split("Batchedprefill")
     assert "|1|100.0|300.0|3.00x|+200%|3.0%,0.3%|" in decode
     assert "|8|1,002.5|1,002.5|1.00x|+0%|" in prefill
+
+
+def test_one_run_of_each_build_claims_no_spread(measure_fakes, tmp_path):
+    assert "one run, one run" in format_tables(measure_fakes(once=True), None)
+    assert (tmp_path / "legs").read_text().split() == ["stock", "flashrt"]
 
 
 @pytest.mark.parametrize(("build", "status"), [("stock", 2), ("flashrt", 1)])

@@ -3,8 +3,8 @@
 //
 //   PLANT_WINDOW  the faulty window, in capitals; PATCHES for a fault that only disabling everything cures;
 //                 HOST for one that nothing cures
-//   PLANT_FAULT   bit, nan, bad, garbled, crash, hang, starved, no-scratch or killed; or for the timing, slow or
-//                 timing-crash
+//   PLANT_FAULT   bit, unchecked-bit, nan, bad, garbled, crash, hang, starved, no-scratch or killed; or for the
+//                 timing, slow or timing-crash
 //   PLANT_GPU     the fault shows only on the GPU of this number
 //
 // While it is being timed it computes nothing. A batch then takes 1 ms, and 1 ms more for each window that is off.
@@ -35,8 +35,13 @@ static int planted(const char * fault) {
            (!only_gpu || (gpu && strcmp(gpu, only_gpu) == 0));
 }
 
+static int checks(void) {
+    const char * value = getenv("FRT_B_HREF");
+    return value && strcmp(value, "0") != 0;
+}
+
 static void report(const char * window, const char * name) {
-    if (getenv("FRT_B_HREF") && runs(window)) {
+    if (checks() && runs(window)) {
         const int bad = planted("bad") && strcmp(getenv("PLANT_WINDOW"), window) == 0;
         fprintf(stderr, "frt-href %s call 1 product checked 768 worst 1.00e-07 bad %d\n", name, 3 * bad);
     }
@@ -50,7 +55,7 @@ float * llama_get_logits(void * context) {
     if (getenv("FRT_STATS")) {
         fprintf(stderr, "frt-stats qkv fired=%d\nfrt-stats oproj fired=%d\n", runs("QKV"), runs("OPROJ"));
     }
-    if (planted("bit")) {
+    if (planted("bit") || (planted("unchecked-bit") && !checks())) {
         *(unsigned char *)logits ^= 1;
     } else if (planted("nan")) {
         *logits = NAN;

@@ -12,7 +12,7 @@ from ggml_flashrt.doctor.selfcheck.model_record import latest_model_records
 from ggml_flashrt.doctor.selfcheck.tuning import STEPS
 from ggml_flashrt.host.builds import Builds
 from ggml_flashrt.host.probe import Window
-from ggml_flashrt.host.rig import DISABLE_ALL, INVARIANT, OFF_LIST, OVER_FP4, Rig
+from ggml_flashrt.host.rig import DISABLE_ALL, INVARIANT, MMA_PREFILL, OFF_LIST, OVER_FP4, Rig
 from ggml_flashrt.models.inspect import check_model
 from ggml_flashrt.models.metadata import encode
 from ggml_flashrt.models.presets import PRESETS
@@ -23,6 +23,7 @@ from ggml_flashrt.serving.self_check import model_switches
 SMALL = replace(PRESETS["llama-tiny"], layers=2, width=128, heads=2, kv_heads=1, head_width=64, ffn_width=128)
 WINDOWS = [Window(name, "reordered" if "_" in name else "exact", 1, "") for name in ("qkv", "oproj", "b_qkv", "p_qkv")]
 SLOW = {"PLANT_FAULT": "slow", "PLANT_WINDOW": "B_QKV"}  # above 8 tokens
+TIMED = {OVER_FP4: "1", MMA_PREFILL: "1"}
 CHECKING = "Checking and timing the windows"
 
 
@@ -59,7 +60,10 @@ def test_serve_turns_a_slow_window_off_for_its_ranges_and_doctor_shows_it(plante
         assert "for 9 to 32 tokens on Made-up GPU, turned off b_qkv, which took" in done.stderr
     assert OFF_LIST not in json.loads(run("ggml-flashrt", "serve", "-m", model, "--port", 0, "--no-self-check").stdout)
     done = run("ggml-flashrt", "env", "-m", model, "-ctk", "q8_0", **{OFF_LIST: "attn"})
-    assert (done.stdout, CHECKING in done.stderr) == (f"{OFF_LIST}=attn,{entries}\n{OVER_FP4}=1\n", False)
+    assert (done.stdout, CHECKING in done.stderr) == (
+        f"{OFF_LIST}=attn,{entries}\n{OVER_FP4}=1\n{MMA_PREFILL}=1\n",
+        False,
+    )
     shown = run("ggml-flashrt", "doctor").stdout
     assert "model check    small.gguf with a cache of q8_0 and f16 on Made-up GPU" in shown
     timed = [line for line in shown.splitlines() if line.startswith("timed")]
@@ -69,7 +73,7 @@ def test_serve_turns_a_slow_window_off_for_its_ranges_and_doctor_shows_it(plante
 
 def test_a_healthy_build_keeps_all_and_only_another_model_or_cache_is_checked_again(guard, model, tmp_path):
     switches, said = guard()
-    assert switches == {OVER_FP4: "1"} and CHECKING in said
+    assert switches == TIMED and CHECKING in said
     assert latest_model_records()[0].passed == [window.name for window in WINDOWS]
     synthesize(replace(SMALL, seed=1), model)
     assert guard(PLANT_FREE_MIB="100") == (switches, "")
@@ -87,7 +91,7 @@ def test_a_healthy_build_keeps_all_and_only_another_model_or_cache_is_checked_ag
 @pytest.mark.parametrize(("fault", "window"), [("bit", "OPROJ"), ("nan", "B_QKV")])
 def test_a_window_that_is_wrong_on_the_served_model_is_off(guard, fault, window):
     switches, said = guard(PLANT_FAULT=fault, PLANT_WINDOW=window)
-    assert switches == {f"GGML_FLASHRT_NO_{window}": "1", OVER_FP4: "1"}
+    assert switches == {f"GGML_FLASHRT_NO_{window}": "1"} | TIMED
     assert f"turned off {window.lower()}, because" in said
     assert guard()[0] == switches
 
@@ -101,8 +105,15 @@ def test_each_kind_of_gpu_is_timed_once_and_gets_its_own_entries(guard, planted,
     assert sorted(record.key.setup.gpus for record in latest_model_records()) == [["Big"], ["Small"]]
 
 
+def test_prefill_on_mma_sync_is_tried_off_hopper_unless_the_user_forbids_it(guard, monkeypatch):
+    assert guard()[0] == TIMED and f"{MMA_PREFILL}=1" in latest_model_records()[0].key.setup.switches
+    assert guard(**{MMA_PREFILL: "0"})[0] == TIMED | {MMA_PREFILL: "0"}
+    monkeypatch.setattr(model_check, "only_hoppers", lambda: True)
+    assert guard()[0] == {OVER_FP4: "1"}
+
+
 def test_the_invariant_level_keeps_a_slow_window(guard):
-    assert guard(**SLOW, **{INVARIANT: "1"})[0] == {OVER_FP4: "1"}
+    assert guard(**SLOW, **{INVARIANT: "1"})[0] == TIMED
     assert [timed.span for timed in latest_model_records()[0].timed] == ["129-"]
 
 

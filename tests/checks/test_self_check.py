@@ -99,6 +99,7 @@ def test_doctor_checks_anew_and_its_status_is_the_verdict(builds, run):
         ("hang", "QKV", "hung for 30 s"),
         ("crash", "P_QKV", "crashed: CUDA error: planted (signal 6"),
         ("nan", "B_QKV", "gave a logit that is not finite"),
+        ("unchecked-bit", "B_QKV", "gave other logits without the host reference"),
     ],
 )
 def test_the_faulty_window_and_no_other_is_turned_off(guard, fault, window, reason):
@@ -178,7 +179,7 @@ class TestMemory:
         guard()
         assert guard(PLANT_FREE_MIB="100")[0] == ["GGML_FLASHRT_NO_QKV"]
 
-    @pytest.mark.parametrize(("name", "value"), [("GGML_CUDA_PDL", "0"), ("GGML_FLASHRT_TRY_STAGING", "1")])
+    @pytest.mark.parametrize(("name", "value"), [("GGML_CUDA_PDL", "0"), ("GGML_FLASHRT_MMA_PREFILL", "1")])
     def test_env_repeats_the_users_switches_that_the_check_ran_with(self, guard, builds, monkeypatch, name, value):
         monkeypatch.setenv(name, value)
         assert checked_switches(builds) == {name: value, "GGML_FLASHRT_NO_QKV": "1"}

@@ -118,7 +118,7 @@ def test_a_hybrid_keeps_its_windows_with_a_quantized_cache(doctor, tiny_model, p
     assert all(f" {prefix}recurrent=" in part for prefix, part in (("", one), ("b_", eight), ("p_", many)))
     assert " attn=1 " in one and " b_attn=1 " in eight and "100% of the weight bytes" in one
     lost = [line.partition(" loses ")[2].partition(";")[0] for line in done.stdout.splitlines() if " loses " in line]
-    assert lost == ["p_attn in prefill"] * (preset == "nemotron-30b")  # which does not take heads of 256
+    assert lost == ["p_attn in prefill"]
 
 
 def test_an_old_gpu_and_a_question_without_a_model_build_nothing(run, empty_cache, tiny_model):

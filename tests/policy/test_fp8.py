@@ -172,33 +172,27 @@ def test_the_file_puts_every_product_in_an_fp8_window(host, open_policy, tiny_po
     switches = {"FRT_FP8": str(policy.calibrator.path), **FOLDED_SWITCHES}
     counts, left = products_by_window(host, tiny_policy(kind), chunk, True, **switches)
     wanted = {"f_qkv": 22, "f_qkrope": 22, "f_oproj": 1, "f_matmul": 20, "f_denseffn": 21}
-    assert ({name: found for name, found in counts.items() if name not in ("rows", "b_attn")}, left) == (wanted, [])
+    assert ({name: found for name, found in counts.items() if name.startswith("f_")}, left) == (wanted, [])
 
 
-def test_folded_the_experts_norms_rope_and_stores_join_its_products(host, tiny_policy):
-    (plain, left), (folded, none) = (products_by_window(host, tiny_policy("NVFP4"), 50, it) for it in (False, True))
-    assert ("b_qkv" in plain, sorted(set(left))) == (False, ["ROPE", "SET_ROWS"])
-    assert (folded["b_qkrope"], plain["rows"] - folded["rows"], none) == (20, 40, [])
+@pytest.mark.parametrize(("kind", "chunk"), [("BF16", 10), ("BF16", 50), ("NVFP4", 50)])
+def test_folded_or_not_the_experts_norms_rope_and_stores_join_its_products(host, tiny_policy, kind, chunk):
+    plain, folded = (products_by_window(host, tiny_policy(kind), chunk, it) for it in (False, True))
+    assert plain == folded
+    counts, left = plain
+    assert (counts["b_qkrope"], counts["b_attn"], left) == (20, 20, [])
 
 
-def test_a_switch_gives_the_windows_longer_chunks_in_bf16(host, tiny_policy):
-    found = [products_by_window(host, tiny_policy(), 50, True, FRT_BF16_MAX_TOKENS=it)[0] for it in ("", "49", "50")]
-    assert [counts.get("b_denseffn") for counts in found] == [None, None, 20]
-
-
-def test_a_folded_restart_sets_its_switches_for_that_moment_unless_the_user_has(host, tiny_policy, monkeypatch):
-    network, seen = Network(host.flashrt, tiny_policy(), threads=1, cpu=True), []
-    monkeypatch.setenv("FRT_FP8_MIN_TOKENS", "129")
-    monkeypatch.delenv("FRT_BF16_MAX_TOKENS", raising=False)
-
-    def look(*_arguments):
-        seen.append((os.environ["FRT_FP8_MIN_TOKENS"], os.environ.get("FRT_BF16_MAX_TOKENS")))
-        return True
-
-    monkeypatch.setattr(network._library, "frt_policy_restart", look)
-    for folded in (True, False):
-        network.restart(Form(folded=folded))
-    assert seen == [("129", "64"), ("129", None)]
+@pytest.mark.parametrize(("own", "folded"), [(None, "2"), ("129", "129")])
+def test_a_folded_restart_sets_its_switch_for_that_moment_unless_the_user_has(
+    host, tiny_policy, monkeypatch, own, folded
+):
+    network, seen, switch = Network(host.flashrt, tiny_policy(), threads=1, cpu=True), [], "FRT_FP8_MIN_TOKENS"
+    monkeypatch.setenv(switch, own) if own else monkeypatch.delenv(switch, raising=False)
+    monkeypatch.setattr(network._library, "frt_policy_restart", lambda *_: not seen.append(os.environ.get(switch)))
+    for is_folded in (True, False):
+        network.restart(Form(folded=is_folded))
+    assert seen == [folded, own]
 
 
 def test_the_command_takes_recorded_messages_and_holds_the_rest_out(run, tiny_policy, tmp_path):

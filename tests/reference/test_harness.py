@@ -121,8 +121,8 @@ def test_a_window_that_is_switched_off_is_not_expected(check):
 
 
 def test_a_model_that_windows_take_in_part_owes_only_those(host, tiny_model):
-    (windows,), _ = due_windows(Rig(host), check_model(tiny_model("gemma4-26b")), [256], 256, attention=False)
-    assert "p_moeffn" in windows and not {"p_qkv", "p_denseffn", "p_attn"} & set(windows)
+    (windows,), _ = due_windows(Rig(host), check_model(tiny_model("qwen35-27b")), [256], 256, attention=False)
+    assert "p_denseffn" in windows and not {"p_recurrent", "p_attn"} & set(windows)
     (windows,), attends = due_windows(Rig(host), check_model(tiny_model("flint")), [8], 256, attention=True)
     assert attends and {"b_moeffn", "b_router", "b_lmhead"} <= set(windows)
 

@@ -68,6 +68,12 @@ def emulated(host):
     return {"LD_PRELOAD": str(build_emulator(host.flashrt)), "CUDA_VISIBLE_DEVICES": ""}
 
 
+@pytest.fixture(params=["emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
+def place(request):
+    """The variables that send kernels there."""
+    return request.getfixturevalue("emulated") if request.param == "emulator" else {}
+
+
 @pytest.fixture
 def verdict():
     problems = Verdict()

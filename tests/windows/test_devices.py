@@ -14,6 +14,11 @@ from kit.matchings import form, full_counts, products_left, reasons, wide_counts
 OTHERS = {"sm_80": Gpu(80, 108, 163 << 10), "sm_120": Gpu(120, 170, 99 << 10)}
 
 
+def types_taken(matching):
+    """Dense BF16 products go to cuBLAS from within their windows, on any GPU."""
+    return {matching.nodes[index].weight_type for found in matching.matches for index in found.span} - {""}
+
+
 @pytest.mark.parametrize("gpu", OTHERS.values(), ids=OTHERS)
 @pytest.mark.parametrize("family", PLAIN)
 def test_other_gpus_get_all_but_prefill(match, family, gpu):
@@ -21,7 +26,7 @@ def test_other_gpus_get_all_but_prefill(match, family, gpu):
     for tokens in (1, 2, 128):
         assert match(case, tokens, tokens, gpu).counts() == full_counts(case.preset, tokens, tokens)
     prefill = match(case, 129, gpu=gpu)
-    assert set(prefill.counts()) - {"x_qkrope"} == {"x_attn", "rows"}
+    assert {"x_attn", "rows"} <= set(prefill.counts()) and types_taken(prefill) <= {"bf16"}
     assert "needs Hopper" in reasons(prefill, "p_matmul")
     assert "needs Hopper" in reasons(prefill, "p_attn")
 
@@ -58,10 +63,10 @@ def test_on_request_other_gpus_get_hoppers_prefill_products(record, monkeypatch,
 
     monkeypatch.setenv(OVER_FP4, "1")
     with record(Case(ALL_PRESETS[f"{name}-tiny"]), 512) as graph:
-        on_hopper, by_default = products(graph.match(H100)), products(graph.match(OTHERS["sm_120"]))
+        on_hopper, by_default = products(graph.match(H100)), types_taken(graph.match(OTHERS["sm_120"]))
         monkeypatch.setenv(MMA_PREFILL, "1")
         assert all(products(graph.match(gpu)) >= on_hopper for gpu in OTHERS.values())
-    assert on_hopper and not by_default
+    assert on_hopper and by_default <= {"bf16"}
 
 
 @pytest.mark.parametrize("tokens", [1, 8])

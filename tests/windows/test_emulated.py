@@ -9,7 +9,7 @@ from gguf import GGMLQuantizationType as Type
 
 from ggml_flashrt.checks.reference_runs import REFERENCE_ON
 from ggml_flashrt.host.process import call_in_process
-from ggml_flashrt.host.rig import MMA_PREFILL, TRIAL_PREFIX, Rig, describe_exit
+from ggml_flashrt.host.rig import MMA_PREFILL, Rig, describe_exit
 from ggml_flashrt.host.stats import STATS_ON, fire_counts
 from kit import fp8, recipes
 from kit.cases import CACHE_TYPES, HEADS, PLAIN, WHOLE_LAYERS, with_cache
@@ -70,6 +70,8 @@ def test_reordered_kernels_compute_their_plans(sweep, verdict, recipe):
     seeds = sweep(recipe, REFERENCE_ON)
     for expected, found, log in seeds:
         verdict.add(found.name, reordered_problems(expected, found, log))
+    if recipe is recipes.attention:
+        assert any("attention::WidePrefillArgs" in launches(log) for *_, log in seeds)
     for window in (form(name, tokens) for name in recipes.RECIPES[recipe] for tokens in (8, 129)):
         assert any(f"frt-href {window} " in log for *_, log in seeds), window
 
@@ -81,12 +83,14 @@ def test_prefill_on_mma_sync(sweep, verdict):
     assert any("batched::TiledArgs" in launches(log) for *_, log in seeds)
 
 
-def test_fp8_products(host, emulated, tmp_path):
+@pytest.mark.parametrize("tokens", [10, 70, 129])
+def test_fp8_products(host, emulated, tmp_path, tokens):
     product = fp8.calibrate(host, tmp_path / "scales.json", Type.NVFP4)
-    switches = STATS_ON | emulated | {"FRT_FP8": str(tmp_path / "scales.json")}
-    done = call_in_process(Rig(host), host.flashrt, partial(fp8.compute, Type.NVFP4, [129]), switches)
+    switches = STATS_ON | emulated | {"FRT_FP8": str(tmp_path / "scales.json"), "FRT_FP8_MIN_TOKENS": "2"}
+    done = call_in_process(Rig(host), host.flashrt, partial(fp8.compute, Type.NVFP4, [tokens]), switches)
     assert set(fire_counts(done.log)) == {"f_matmul", "f_denseffn"}
-    assert fp8.are_numpys(product, fp8.input_rows(129), *done.result[0])
+    assert ("batched::SlimLaunch" in launches(done.log)) == (tokens <= 128)
+    assert fp8.are_numpys(product, fp8.input_rows(tokens), *done.result[0])
 
 
 @pytest.mark.parametrize("name", [*WHOLE_LAYERS, "flint"])
@@ -102,14 +106,14 @@ def test_a_model(runner, emulated, verdict, due, name):
 
 
 @pytest.mark.parametrize("kind", ["q8_0", "q4_0"])
-@pytest.mark.parametrize("tried", [False, True])
-def test_narrow_heads_on_a_quantized_cache_of_1024_cells(runner, emulated, verdict, kind, tried):
-    """There the switch gives them the kernel for long caches. The CPU backend fills the cache on both sides."""
+def test_narrow_heads_on_a_quantized_cache_of_1024_cells(runner, emulated, verdict, kind):
+    """There they take the kernel for long caches. The CPU backend fills the cache on both sides."""
     case = with_cache(HEADS["groups-of-12"], *CACHE_TYPES[kind])
     trial = Trial(kind, case, [prompt(900, keep=False), prompt(1), prompt(1)])
-    switches = {"GGML_FLASHRT_OFF": "all:2-", TRIAL_PREFIX + "ATTENTION": str(int(tried))}
-    (plain,), (ours,) = (runner.flashrt([trial], each) for each in ({}, emulated | switches))
+    (plain,), (ours,) = (runner.flashrt([trial], each) for each in ({}, emulated | {"GGML_FLASHRT_OFF": "all:2-"}))
     if verdict.finished(kind, plain, ours):
-        assert ("attention::LongQuantsArgs" in launches(ours.log)) == tried
-        assert ("attention::LoneQueryArgs" in launches(ours.log)) != tried
+        assert {name for name in launches(ours.log) if "attention::Lo" in name} == {
+            "attention::LongQuantsArgs",
+            "attention::LoneJoinArgs",
+        }
         assert distances(plain.rows, ours.rows).max() < TOLERANCE

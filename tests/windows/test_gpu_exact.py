@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import pytest
 
-from ggml_flashrt.host.rig import TRIAL_PREFIX
 from kit.cases import (
     CACHE_TYPES,
     F16,
@@ -67,15 +66,14 @@ def test_attention_at_each_of_stocks_splittings(compare, unified):
 
 @pytest.mark.parametrize("unified", [False, True])
 @pytest.mark.parametrize("types", [(F16, F16), *CACHE_TYPES.values()], ids=["f16", *CACHE_TYPES])
-@pytest.mark.parametrize("tried", [{}, {TRIAL_PREFIX + "ATTENTION": "1"}], ids=["default", "tried"])
-def test_attention_with_each_head_size_and_cache_type(compare, types, unified, tried):
+def test_attention_with_each_head_size_and_cache_type(compare, types, unified):
     steps = [step for tokens in (300, 1021, 3000, 4400) for step in (*DECODE[:3], prompt(tokens, keep=False))]
     cases = WIDE_HEADS | {name: HEADS[name] for name in ("flint", "groups-of-3", "groups-of-12")}
     trials = [
         Trial(name, replace(with_cache(case, *types, kv_unified=unified), also=("attn",)), steps + DECODE[:3])
         for name, case in cases.items()
     ]
-    compare(trials, {"GGML_FLASHRT_NO_BATCHED": "1"} | tried)
+    compare(trials, {"GGML_FLASHRT_NO_BATCHED": "1"})
 
 
 def test_prefill(compare, host):

@@ -36,20 +36,22 @@ def run_graphs(host, tmp_path):
 
 @pytest.mark.parametrize("kind", [Type.NVFP4, Type.F16, Type.BF16], ids=lambda kind: kind.name)
 def test_products_are_numpys_and_saturated_values_are_counted(calibrated, run_graphs, kind):
-    product, token_counts = calibrated(kind), (129, 3000, 9000)
-    done = run_graphs(kind, token_counts)
+    product, token_counts = calibrated(kind), (10, 50, 70, 129, 3000, 9000)
+    done = run_graphs(kind, token_counts, FRT_FP8_MIN_TOKENS="2")
     assert set(fire_counts(done.log)) == {"f_matmul", "f_denseffn"}
     counts = [int(count) for name, count in SATURATED.findall(done.log) if name == "lone"]
     for tokens, (lone, ffn), count in zip(token_counts, done.result, counts[::-1], strict=True):
         x = input_rows(tokens)
         assert are_numpys(product, x, lone, ffn)
         assert count == 3 * np.count_nonzero(~(np.abs(x * (np.float32(1) / np.float32(INPUT_SCALES["lone"]))) <= 464))
-    assert COPIED.findall(done.log) == ["2.2", "1.1", "0.0"]  # each goes with its buffer
+    assert COPIED.findall(done.log) == ["5.5", "4.4", "3.3", "2.2", "1.1", "0.0"]  # each goes with its buffer
 
 
-def test_with_no_cache_the_bits_are_the_same_and_no_copy_is_kept(calibrated, run_graphs):
+@pytest.mark.parametrize("tokens", [20, 200])
+def test_with_no_cache_the_bits_are_the_same_and_no_copy_is_kept(calibrated, run_graphs, tokens):
     calibrated(Type.NVFP4)
-    kept, remade = (run_graphs(Type.NVFP4, [200, 200], GGML_CUDA_FLASHRT_NO_CACHE=value) for value in "01")
+    run = partial(run_graphs, Type.NVFP4, [tokens, tokens], FRT_FP8_MIN_TOKENS="2")
+    kept, remade = (run(GGML_CUDA_FLASHRT_NO_CACHE=value) for value in "01")
     assert all(map(np.array_equal, kept.result[0], remade.result[0]))
     assert [COPIED.findall(done.log)[0] for done in (kept, remade)] == ["1.1", "0.0"]
 

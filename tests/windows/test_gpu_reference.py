@@ -35,13 +35,25 @@ def test_no_value_is_bad(runner, verdict, due, cases, variables):
             Trial(f"{name} at 127", case, LARGEST_BATCH),
             Trial(f"{name} at 2 x 4", case, DRAFTS),
         ]
-        # Dense BF16 products, which are excused from prefill, go to cuBLAS in a large batch too.
-        largest = [name for name in due(case, "b_") if name.replace("b_", "p_", 1) not in case.excused]
-        windows += [due(case, "p_", "b_", attention=True), largest, due(case, "b_", attention=True)]
+        windows += [due(case, "p_", "b_", attention=True), due(case, "b_"), due(case, "b_", attention=True)]
     for trial, expected, ours in zip(trials, windows, runner.flashrt(trials, REFERENCE_ON | variables), strict=True):
         if verdict.finished(trial.name, ours):
             verdict.add(trial.name, agrees_with_reference(ours, expected, trial.case.worst))
     verdict.conclude()
+
+
+@pytest.mark.parametrize("unified", [False, True])
+@pytest.mark.parametrize("name", WIDE_HEADS)
+def test_prefill_attention_over_wide_heads(runner, verdict, host, name, unified):
+    """The last batch has an odd number of tiles, some behind the sliding window."""
+    if not host.on_hopper:
+        pytest.skip("prefill attention needs Hopper")
+    steps = [across(range(2), 100), prompt(1200, keep=False), prompt(333)]
+    (ours,) = runner.flashrt(
+        [Trial(name, replace(WIDE_HEADS[name], context={"kv_unified": unified}), steps)], REFERENCE_ON
+    )
+    if verdict.finished(name, ours):
+        verdict.add(name, agrees_with_reference(ours, ["p_attn"]))
 
 
 @pytest.mark.parametrize("snapshots", [0, 3])

@@ -34,7 +34,7 @@ def test_windows_take_every_product(match, name):
         matching = match(case, tokens, sequences)
         assert matching.counts() == full_counts(case.preset, tokens, sequences), (tokens, sequences)
         assert (products_left(matching), swallowed(matching)) == ([], [])
-        assert {decline.window for decline in matching.declines} == ({"b_attn"} if tokens == 128 else set())
+        assert not matching.declines
 
 
 def test_flint_leaves_stock_only_the_embedding(match):
@@ -96,7 +96,7 @@ def test_without_flash_attention_the_transposed_store_is_left_to_stock(match, to
 
 @pytest.mark.parametrize(
     ("tokens", "sequences", "window"),
-    [(128, 128, "b_attn"), (128, 64, "b_attn"), (128, 1, None), (129, 129, None), (130, 65, "p_attn")],
+    [(128, 128, "b_attn"), (128, 64, "b_attn"), (128, 1, "b_attn"), (129, 129, None), (130, 65, "p_attn")],
 )
 def test_attention_takes_small_batches_of_few_queries_and_large_ones_of_many(match, tokens, sequences, window):
     counts = match(PLAIN["llama"], tokens, sequences).counts()

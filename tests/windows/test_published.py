@@ -1,12 +1,16 @@
 """The matchers on the mixes and the layers of published files."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
-from ggml_flashrt.host.graph import H100, Gpu
+from ggml_flashrt.host.graph import H100, Gpu, empty_graph
+from ggml_flashrt.host.probe import Probe
 from kit.cases import CACHE_TYPES, F16, PUBLISHED, Case, tiny, with_cache
 from kit.matchings import each_form, form, products_left, reasons, swallowed
+from kit.recipes.attending import plain_attention
+from kit.sketch import sketched
 
 each_mix = pytest.mark.parametrize("case", PUBLISHED.values(), ids=PUBLISHED)
 
@@ -36,12 +40,22 @@ def test_steps_and_drafts_leave_stock_no_node_of_a_layer(match, name, types):
         assert swallowed(matching) == []
 
 
-@pytest.mark.parametrize(("name", "most"), [("qwen3-30b", 32), ("qwen35-35b", 16), ("gemma4-31b", 8)])
-def test_attention_takes_fewer_queries_the_wider_its_heads_are(match, name, most):
+@pytest.mark.parametrize(("size", "most"), [(128, 32), (256, 16), (512, 8)])
+@pytest.mark.parametrize("cells", [256, 3840])
+def test_attention_takes_fewer_queries_the_wider_its_heads_and_the_longer_its_cache_is(host, size, most, cells):
     for queries in (most, most + 1):
-        matching = match(PUBLISHED[name], queries)
-        assert any(node.op == "FLASH_ATTN_EXT" for node in matching.left_to_stock()) == (queries > most)
-        assert ("quicker with this many queries" in reasons(matching, "b_attn")) == (queries > most)
+        with (
+            sketched(
+                host.flashrt, partial(plain_attention, size=size, queries=queries, cells=cells), 0, cpu=True
+            ) as sketch,
+            empty_graph(Probe(host.probe)) as graph,
+        ):
+            for node in sketch.graph.nodes():
+                graph.add(node)
+            matching = graph.match()
+        declines = queries > most and cells > 256
+        assert ("b_attn" not in matching.counts()) == declines
+        assert ("quicker with this many queries" in reasons(matching, "b_attn")) == declines
 
 
 @each_form
@@ -53,8 +67,9 @@ def test_q8_0_and_geglu_leave_no_product_and_no_ffn(match, name, ffn, tokens):
 
 
 @pytest.mark.parametrize("tokens", [16, 17, 129])
-def test_large_batches_leave_dense_bf16_to_cublas(match, tokens):
-    assert ("cuBLAS" in reasons(match(PUBLISHED["qwen3-30b"], tokens), form("lmhead", tokens))) == (tokens > 16)
+@pytest.mark.parametrize("gpu", [H100, Gpu(89, 128, 99 << 10)], ids=["sm_90", "sm_89"])
+def test_dense_bf16_keeps_its_window_in_any_batch(match, gpu, tokens):
+    assert form("lmhead", tokens) in match(PUBLISHED["qwen3-30b"], tokens, gpu=gpu).counts()
 
 
 @each_form

@@ -25,7 +25,7 @@ SWITCHED = {
 }
 # The row programs that then take norms, scales and sums, up to 128 tokens and above.
 PROGRAMS = {
-    "router": (0, MOE_LAYERS),
+    "router": (0, 0),
     "attn": (0, 0),
     "matvec": (1, 1),
     "qkrope": (6, 0),
@@ -48,7 +48,7 @@ def test_smaller_windows_take_over(match, switch_off, window, tokens, sequences)
     switch_off(form(window, tokens))
     matching = match(PLAIN["flint"], tokens, sequences)
     counts = full_counts(FLINT, tokens, sequences, **{window: 0}, **SWITCHED[window])
-    if window == "router" and tokens <= 128:  # `qkv` takes the norm and the logits, unless cuBLAS does
+    if window == "router":  # `qkv` takes the norm and the logits
         counts[form("qkv", tokens)] += MOE_LAYERS
     counts["rows"] += PROGRAMS[window][tokens > 128]
     assert matching.counts() == counts | (EXACT_HEIRS.get(window, {}) if tokens > 128 else {})

@@ -21,18 +21,12 @@ struct Tuning {
     int long_block_bytes;         // of weights, from which a block takes the long ring
     int long_cells;               // from here on, a lone query's time goes to streaming the cache
     int most_runs, most_f16_runs; // of queries that each read the cache, and that each read a long F16 one
+    int most_reread_values;       // of K, that more runs than those read of a short cache together
     int read_ahead_bytes;         // of K, and of V, that one short attention fetches for a long one
     int wide_tile_cost;           // of getting a wide tile's weights, in columns of its MMAs
-    int most_bf16_tokens;         // of a dense BF16 product, above which cuBLAS is quicker
-    int narrow_bytes;             // shared memory for a block of the narrow matmul
-};
-
-// Paths that have run only in the emulator. Each has a switch.
-struct Trials {
-    bool staging = false;   // a kernel stages the rows that it makes for the next window
-    bool norms = false;     // LayerNorm, and an RMS norm with a bias
-    bool cublas = false;    // windows keep their dense BF16 products, and have cuBLAS do the large ones
-    bool attention = false; // up to 128 queries on a short cache, and narrow heads in the long quantized kernel
+    int most_bf16_tokens;         // of a dense BF16 product in the narrow matmul
+    int small_bf16_bytes;         // of a matrix that the slim matmul takes even with so few tokens
+    int narrow_bytes, slim_bytes; // shared memory for a block of those two
 };
 
 struct Device {
@@ -43,7 +37,6 @@ struct Device {
     Tuning tuning;
     int ordinal = 0;          // CUDA's number for it
     bool mma_prefill = false; // without wgmma, prefill products run on mma.sync
-    Trials trials;
 };
 
 // Where kernels go.

@@ -32,8 +32,6 @@ struct Switches {
     std::string off = switch_text("GGML_FLASHRT_OFF");
     bool over_fp4 = switch_on("GGML_FLASHRT_OVER_FP4");
     bool mma_prefill = switch_on("GGML_FLASHRT_MMA_PREFILL");
-    Trials trials{switch_on("GGML_FLASHRT_TRY_STAGING"), switch_on("GGML_FLASHRT_TRY_NORMS"),
-                  switch_on("GGML_FLASHRT_TRY_CUBLAS"), switch_on("GGML_FLASHRT_TRY_ATTENTION")};
     bool no_cache = switch_on("GGML_CUDA_FLASHRT_NO_CACHE");
     std::string fp8_file = switch_text("FRT_FP8");
     int least_fp8_tokens = switch_number("FRT_FP8_MIN_TOKENS", 129);

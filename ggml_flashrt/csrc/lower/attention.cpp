@@ -106,11 +106,13 @@ static void lower_prefill(Lowering & to, const AttentionPlan & plan) {
     }
     args.tile_lists = to.scratch.take<uint16_t>(size_t(args.sequences) * args.runs() * (args.tiles() + 1));
     to.add(ListArgs{args});
-    to.add(args);
+    plan.head_size > 128 ? void(to.add(WidePrefillArgs{args})) : void(to.add(args));
 }
 
 void lower(Lowering & to, const AttentionPlan & plan) {
-    if (to.level == Level::invariant) {
+    if (!plan.mask) {
+        to.add(UnmaskedArgs{plan});
+    } else if (to.level == Level::invariant) {
         lower_invariant(to, plan);
     } else if (plan.queries * plan.sequences == 1) {
         lower_lone_query(to, {plan});

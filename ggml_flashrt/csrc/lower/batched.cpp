@@ -44,6 +44,7 @@ static void multiply_in_fp8(Lowering & to, MatmulArgs args) {
         for (int side = 0; side < 2; ++side) {
             if (const Weights & matrix = side ? product.up : product.matrix; matrix.fp8) {
                 const auto make = [&] {
+                    args.constant = false;
                     uint8_t * copy = to.scratch.take<uint8_t>(fp8::copy_bytes(matrix));
                     return to.add(fp8::CopyArgs{matrix, matrix.fp8->weight_inverse, copy}).copy;
                 };
@@ -51,18 +52,20 @@ static void multiply_in_fp8(Lowering & to, MatmulArgs args) {
             }
         }
     }
-    to.add(fp8::MatmulArgs{{args}});
+    if (!to.try_add(SlimArgs{args})) {
+        to.add(fp8::MatmulArgs{{args}});
+    }
 }
 
 // One launch for each format.
 static void multiply(Lowering & to, MatmulArgs all) {
-    if (to.by_library) {
-        return multiply_by_library(to, all);
+    if (to.in_order) {
+        return multiply_in_order(to, all);
     }
     for (const Product & product : all.products) {
         if (product.matrix.data &&
             (product.matrix.width % kBlockValues || product.activation.kind == Activation::gelu)) {
-            to.refuse(product.matrix.width % kBlockValues ? kOddWidth : "a GELU with no gate needs cuBLAS");
+            to.refuse(product.matrix.width % kBlockValues ? kOddWidth : "a GELU with no gate needs BF16 weights");
         }
     }
     if (all.products[0].matrix.fp8) {
@@ -101,9 +104,9 @@ template <size_t kCount>
 static void stage_for(Lowering & to, Staging in, const Weights (&dense)[kCount], int tokens) {
     in.wide = is_wide(tokens);
     in.fp8 = dense[0].fp8_input();
-    in.in_order = to.by_library =
+    in.in_order = to.in_order =
         !in.routing.groups.pairs && std::all_of(dense, dense + kCount, [&](const Weights & matrix) {
-            return !matrix.data || suits_library(matrix, tokens, to.level, to.device);
+            return !matrix.data || is_read_in_order(matrix, tokens, to.level, to.device);
         });
     stage(to, in);
 }
@@ -159,7 +162,8 @@ void lower(Lowering & to, const NormedPlan & plan) {
     HeadsPlan heads;
     project(to, projections_of(to, plan, heads));
     if (plan.has_heads) {
-        heads.is_plain() ? void(to.add(BatchedHeadsArgs{{heads}})) : void(to.add(ExactHeadsArgs{{heads}}));
+        heads.is_plain(BatchedHeadsArgs::kWidest) ? void(to.add(BatchedHeadsArgs{{heads}}))
+                                                  : void(to.add(ExactHeadsArgs{{heads}}));
     }
 }
 

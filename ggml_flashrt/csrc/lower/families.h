@@ -38,9 +38,9 @@ constexpr const char * kOddWidth = "the width is not a multiple of 64";
 
 void stage(Lowering & to, const Staging & in);
 
-// Whether cuBLAS is to take a dense product. It takes all of a window's, or none.
-bool suits_library(const Weights & matrix, int tokens, Level level, const Device & device);
-void multiply_by_library(Lowering & to, const MatmulArgs & all);
+// Whether a dense product wants its input in its own order. All of a window's products get that, or none.
+bool is_read_in_order(const Weights & matrix, int tokens, Level level, const Device & device);
+void multiply_in_order(Lowering & to, const MatmulArgs & all);
 
 Routing take_routing(Carver & scratch, const GivenIds & given, int tokens);
 void clear_groups(Lowering & to, const Groups & groups);

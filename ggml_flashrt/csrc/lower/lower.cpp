@@ -78,14 +78,14 @@ Lowering lower(const Plan & plan, Level level, const Device & device, Carver scr
 void lower_next(Lowering & to, const Plan & plan, Level level) {
     to.previous_window = std::exchange(to.this_window, to.steps.size());
     to.level = level;
-    to.staged_early = to.by_library = false;
+    to.staged_early = to.in_order = false;
     std::visit([&](const auto & part) { lower_part(to, part); }, plan);
-    to.trace.in_order = to.by_library;
+    to.trace.in_order = to.in_order;
 }
 
 const char * product_refusal(const Weights & weights, int tokens, Level level, const Device & device) {
     const formats::Geometry format = formats::geometry(weights.format);
-    if (weights.width % kBlockValues && !batched::suits_library(weights, tokens, level, device)) {
+    if (weights.width % kBlockValues && !batched::is_read_in_order(weights, tokens, level, device)) {
         return batched::kOddWidth;
     }
     if (weights.fp8) {

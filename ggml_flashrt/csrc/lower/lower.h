@@ -8,6 +8,7 @@
 #include "kernels/matmul/exact.h"
 #include "kernels/matmul/fp8.h"
 #include "kernels/matmul/narrow.h"
+#include "kernels/matmul/slim.h"
 #include "kernels/matmul/staged.h"
 #include "kernels/matmul/tiled.h"
 #include "kernels/matvec/matvec.h"
@@ -22,16 +23,19 @@
 namespace flashrt {
 
 // The arguments of every kernel. Each type has a `configure` and a `launch`.
-using KernelArgs = std::variant<
-    one_token::PrepareArgs, one_token::MatvecArgs, one_token::RouterArgs, one_token::GluArgs, one_token::DownArgs,
-    tiles::MatvecArgs, tiles::GluArgs, tiles::DownArgs, ZeroArgs, batched::LogitsArgs, batched::StageArgs,
-    batched::NarrowArgs, batched::WideArgs, batched::TiledArgs, batched::CombineArgs, exact::QuantizeArgs,
-    exact::MatmulArgs, fp8::CopyArgs, fp8::MatmulArgs, ExactHeadsArgs, BatchedHeadsArgs, attention::LoneQueryArgs,
-    attention::LongQuantsArgs, attention::LoneJoinArgs, attention::SplitArgs, attention::QueriesArgs,
-    attention::JoinArgs, attention::ListArgs, attention::PrefillArgs, attention::ExactPrefillArgs, ProgramArgs,
-    recurrent::SaveArgs, recurrent::ShortArgs, recurrent::ConvolveArgs, recurrent::ScanArgs, recurrent::FoldArgs,
-    recurrent::ChunkScanArgs, batched::LibraryArgs, batched::FinishArgs, batched::Staged<ProgramArgs>,
-    batched::Staged<attention::JoinArgs>, batched::Staged<batched::CombineArgs>, batched::Staged<batched::FinishArgs>>;
+using KernelArgs =
+    std::variant<one_token::PrepareArgs, one_token::MatvecArgs, one_token::RouterArgs, one_token::GluArgs,
+                 one_token::DownArgs, tiles::MatvecArgs, tiles::GluArgs, tiles::DownArgs, ZeroArgs, batched::LogitsArgs,
+                 batched::StageArgs, batched::NarrowArgs, batched::WideArgs, batched::TiledArgs, batched::CombineArgs,
+                 exact::QuantizeArgs, exact::MatmulArgs, fp8::CopyArgs, fp8::MatmulArgs, ExactHeadsArgs,
+                 BatchedHeadsArgs, attention::LoneQueryArgs, attention::LongQuantsArgs, attention::LoneJoinArgs,
+                 attention::SplitArgs, attention::QueriesArgs, attention::JoinArgs, attention::UnmaskedArgs,
+                 attention::ListArgs, attention::PrefillArgs, attention::WidePrefillArgs, attention::ExactPrefillArgs,
+                 ProgramArgs, recurrent::SaveArgs, recurrent::ShortArgs, recurrent::ConvolveArgs, recurrent::ScanArgs,
+                 recurrent::FoldArgs, recurrent::ChunkScanArgs, batched::SlimArgs, batched::LibraryArgs,
+                 batched::FinishArgs, batched::Staged<ProgramArgs>, batched::Staged<attention::JoinArgs>,
+                 batched::Staged<attention::UnmaskedArgs>, batched::Staged<batched::CombineArgs>,
+                 batched::Staged<batched::FinishArgs>>;
 
 struct Step {
     Grid grid;
@@ -49,7 +53,7 @@ struct Lowering {
     const char * refusal = nullptr;              // why the plan cannot run; the steps are of no use then
     size_t previous_window = 0, this_window = 0; // their first steps
     bool staged_early = false;                   // a step of the previous window stages this one's input
-    bool by_library = false;                     // this window's products go to cuBLAS
+    bool in_order = false;                       // this window's rows are staged in their own order
 
     // Returns the arguments as they were configured.
     template <typename Args>

@@ -10,8 +10,8 @@ Made made_by(const ProgramArgs & args) {
     return {args.out, args.values};
 }
 
-Made made_by(const attention::JoinArgs & args) {
-    return {args.out, size_t(args.out_rows()) * args.head_size};
+Made made_by(const AttentionPlan & args) {
+    return {args.out, size_t(args.sequences) * args.queries * args.heads * args.head_size};
 }
 
 Made made_by(const CombineArgs & args) {
@@ -23,7 +23,7 @@ Made made_by(const FinishArgs & args) {
 }
 
 template <typename Maker>
-bool hand_to(Step & step, const Staging & in, const Device & device) {
+bool hand_to_one(Step & step, const Staging & in, const Device & device) {
     const Maker * maker = std::get_if<Maker>(&step.args);
     if (!maker || made_by(*maker) != Made{in.x, size_t(in.rows) * in.width}) {
         return false;
@@ -36,15 +36,19 @@ bool hand_to(Step & step, const Staging & in, const Device & device) {
     return !grid.refusal;
 }
 
+template <typename... Makers>
+bool hand_to(Step & step, const Staging & in, const Device & device) {
+    return (hand_to_one<Makers>(step, in, device) || ...);
+}
+
 // Normed rows that the graph reads may have the memory of the maker's operands.
 bool stage_early(Lowering & to, const Staging & in) {
     if (in.routing.groups.pairs || in.normed || (in.norm.weight && !in.constant)) {
         return false;
     }
     for (size_t index = to.previous_window; index < to.this_window; ++index) {
-        Step & step = to.steps[index];
-        if (hand_to<ProgramArgs>(step, in, to.device) || hand_to<attention::JoinArgs>(step, in, to.device) ||
-            hand_to<CombineArgs>(step, in, to.device) || hand_to<FinishArgs>(step, in, to.device)) {
+        if (hand_to<ProgramArgs, attention::JoinArgs, attention::UnmaskedArgs, CombineArgs, FinishArgs>(
+                to.steps[index], in, to.device)) {
             return true;
         }
     }

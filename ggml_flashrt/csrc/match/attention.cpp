@@ -52,11 +52,19 @@ bool match_attention(Walk & walk, Plan & plan) {
     if (head_size > 128 && ggml_get_op_params_i32(node, 4)) {
         return walk.decline("stock may gather the few cells that its mask shows");
     }
+    if (head_size > 128 && walk.exact() && batched::is_wide(tokens)) {
+        return walk.decline("in prefill, only heads of 64 or 128 keep stock's bits");
+    }
     const int cells = rows ? rows->ne[0] : k->ne[1];
-    if (!mask || !has_aligned_rows(mask, GGML_TYPE_F16) || mask->ne[0] != cells || mask->ne[2] != 1 ||
-        mask->ne[3] != sequences || cells % AttentionPlan::kPaddedCells || (rows && !ggml_is_contiguous(rows))) {
+    if (!mask && (walk.exact() || !batched::is_wide(tokens))) {
+        return walk.decline("it has no mask");
+    }
+    if (mask &&
+        (!has_aligned_rows(mask, GGML_TYPE_F16) || mask->ne[0] != cells || mask->ne[2] != 1 ||
+         mask->ne[3] != sequences || cells % AttentionPlan::kPaddedCells || (rows && !ggml_is_contiguous(rows)))) {
         return walk.decline("the mask is not one padded row for each sequence");
     }
+    const auto mask_stride = [&](int axis) { return mask ? mask->nb[axis] / sizeof(uint16_t) : 0; };
     const auto cache = [&](Tensor t) {
         return KvCache{data_of<char>(t), t->nb[1], t->nb[2], rows ? 0 : t->nb[3], t->type};
     };
@@ -72,17 +80,17 @@ bool match_attention(Walk & walk, Plan & plan) {
                        cache(k),
                        cache(v),
                        data_of<uint16_t>(mask),
-                       mask->nb[3] / sizeof(uint16_t),
+                       mask_stride(3),
                        data_of<int32_t>(rows),
                        data_of(sinks),
                        data_of(node),
                        int(q->ne[1]),
                        q->nb[1] / sizeof(float),
-                       mask->nb[1] / sizeof(uint16_t)};
+                       mask_stride(1)};
     if ((args.cap = ggml_get_op_params_f32(node, 2))) {
         args.scale /= args.cap;
     }
-    args.mask_is_input = mask->op == GGML_OP_NONE;
+    args.mask_is_input = mask && mask->op == GGML_OP_NONE;
     args.overwrites_input = overlap(node, q);
     const Site & site = walk.site();
     if (const char * reason = site.cache_refusal(args, site.device)) {

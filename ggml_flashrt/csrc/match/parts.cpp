@@ -39,7 +39,7 @@ std::optional<NormPart> take_norm(Walk & walk, Tensor source, bool may_scale) {
 
 std::optional<NormPart> take_shifted_norm(Walk & walk) {
     const bool centers = walk.peek(GGML_OP_NORM);
-    if (!walk.site().device.trials.norms || walk.exact() || !(centers || walk.peek(GGML_OP_RMS_NORM))) {
+    if (walk.exact() || !(centers || walk.peek(GGML_OP_RMS_NORM))) {
         return take_norm(walk);
     }
     Walk ahead = walk;
@@ -254,8 +254,7 @@ static std::optional<GluPart> take_gated(Walk & walk, int first, const Projectio
 }
 
 static std::optional<GluPart> take_ungated(Walk & walk, const ProjectionPart & gate) {
-    if (Tensor gelu =
-            walk.site().device.trials.cublas && !walk.exact() ? walk.take(GGML_UNARY_OP_GELU, gate.out) : nullptr) {
+    if (Tensor gelu = !walk.exact() ? walk.take(GGML_UNARY_OP_GELU, gate.out) : nullptr) {
         return ggml_are_same_shape(gelu, gate.out)
                    ? std::optional(GluPart{gate, {}, {Activation::gelu}, gelu, gate.constant})
                    : std::nullopt;

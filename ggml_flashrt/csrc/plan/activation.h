@@ -11,7 +11,7 @@ struct Activation {
         geglu,          // up * GELU(gate), in its form with tanh
         clamped_swiglu, // (up + 1) * gate * sigmoid(alpha * gate), with both held within `limit`
         relu_squared,
-        gelu, // only after cuBLAS
+        gelu, // only for BF16 weights that are read as they lie
     };
 
     Kind kind = none;

@@ -38,12 +38,12 @@ struct AttentionPlan {
 
     int head_size;
     int heads, kv_heads, sequences;
-    int cells; // mask columns; a multiple of kPaddedCells
+    int cells; // with a mask, its columns, and a multiple of kPaddedCells
     float scale;
     const float * q;
     size_t q_head_stride, q_sequence_stride; // in values
     KvCache k, v;
-    const uint16_t * mask; // F16, added to the scores
+    const uint16_t * mask; // F16, added to the scores; optional
     size_t mask_stride;
     const int32_t * rows; // [sequences][cells]: each column's cell in a unified cache; optional
     const float * sinks;  // optional

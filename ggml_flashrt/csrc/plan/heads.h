@@ -49,8 +49,8 @@ struct HeadOps {
     CacheType cache_type = GGML_TYPE_F16;
 
     // The leanest kernels do no more than this.
-    constexpr bool is_plain() const {
-        return head_size <= 128 && !gap && !bare_norm && !rope.tokens && !rotation && cache_type == GGML_TYPE_F16;
+    constexpr bool is_plain(int widest = 128) const {
+        return head_size <= widest && !gap && !bare_norm && !rope.tokens && !rotation && cache_type == GGML_TYPE_F16;
     }
 };
 
@@ -61,7 +61,9 @@ struct HeadsPlan {
     int tokens = 1;
     bool constant = false; // no earlier kernel writes the norm weights
 
-    constexpr bool is_plain() const { return ops[0].is_plain() && ops[1].is_plain() && ops[2].is_plain(); }
+    constexpr bool is_plain(int widest = 128) const {
+        return ops[0].is_plain(widest) && ops[1].is_plain(widest) && ops[2].is_plain(widest);
+    }
 };
 
 } // namespace flashrt

@@ -12,7 +12,8 @@ static std::vector<float> decode_halves(const std::vector<uint16_t> & halves) {
 }
 
 static std::vector<float> read_mask(const Memory & memory, const AttentionPlan & plan, int sequence) {
-    return decode_halves(memory.read(plan.mask + sequence * plan.mask_stride, plan.cells));
+    return plan.mask ? decode_halves(memory.read(plan.mask + sequence * plan.mask_stride, plan.cells))
+                     : std::vector<float>(plan.cells);
 }
 
 std::vector<uint16_t> gather_cache(const Memory & memory, const AttentionPlan & plan, const KvCache & cache,

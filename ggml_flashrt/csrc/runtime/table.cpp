@@ -53,15 +53,15 @@ constexpr Pattern kPatterns[] = {
     {"recurrent", match_recurrent, usual,                 1, "a gated delta net or Mamba-2, with its state in place"},
     {"moeffn",    match_moeffn,    usual | exact_prefill, 3, "routed and shared experts, amax rescale, weighted sum, residual"},
     {"router",    nullptr,         usual,                 2, "norm, router logits and top-k"},
-    {"denseffn",  match_denseffn,  usual | in_fp8,        2, "norm, gate, up, activation, down, residual"},
-    {"lmhead",    match_lmhead,    usual,                 2, "final norm and the LM head"},
-    {"qkv",       match_qkv,       usual | in_fp8,        2, "norm and the Q, K and V projections"},
+    {"denseffn",  match_denseffn,  usual | in_fp8,        3, "norm, gate, up, activation, down, residual"},
+    {"lmhead",    match_lmhead,    usual,                 3, "final norm and the LM head"},
+    {"qkv",       match_qkv,       usual | in_fp8,        3, "norm and the Q, K and V projections"},
     {"qkrope",    nullptr,         usual | in_fp8,        2, "head norms, RoPE, rotations and the KV store"},
     {"qkrope",    match_heads,     exact_prefill,         2, "Q/K norm and RoPE of one projection"},
     {"attndec",   match_attention, lone,                  1, "attention, always summed in F32", nullptr, true},
-    {"attn",      match_attention, usual | exact_prefill, 2, "attention over the cells that the mask shows"},
-    {"oproj",     match_oproj,     usual | in_fp8,        2, "a projection and its residual"},
-    {"matvec",    match_matvec,    usual | in_fp8,        2, "any MUL_MAT, with scale and bias", "matmul"},
+    {"attn",      match_attention, usual | exact_prefill, 3, "attention over the cells that the mask shows"},
+    {"oproj",     match_oproj,     usual | in_fp8,        3, "a projection and its residual"},
+    {"matvec",    match_matvec,    usual | in_fp8,        3, "any MUL_MAT, with scale and bias", "matmul"},
     {"matvec_id", match_matvec_id, usual,                 2, "any MUL_MAT_ID, with scale and bias", "matmul_id"},
     {"rows",      match_rows,      any_size,              1, "any run of small row-wise nodes, in one launch"},
 };
@@ -95,7 +95,6 @@ Device tuned(Device device, const Switches & switches) {
         device.tuning.most_bf16_tokens = switches.most_bf16_tokens;
     }
     device.mma_prefill = switches.mma_prefill;
-    device.trials = switches.trials;
     return device;
 }
 

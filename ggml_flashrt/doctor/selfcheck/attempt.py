@@ -5,7 +5,7 @@ import signal
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ggml_flashrt.checks.identity.job import Trace
 from ggml_flashrt.checks.identity.runner import EXACT_SWITCHES
@@ -15,7 +15,7 @@ from ggml_flashrt.doctor.selfcheck.job import HANG_SECONDS, MARK, MODELS, SUBJEC
 from ggml_flashrt.doctor.selfcheck.outcome import CannotRun, CouldNotRun, Outcome
 from ggml_flashrt.doctor.selfcheck.stopwatch import time_steps
 from ggml_flashrt.doctor.selfcheck.tuning import Step, Timed
-from ggml_flashrt.doctor.selfcheck.worker import run_subjects
+from ggml_flashrt.doctor.selfcheck.worker import Batches, run_subjects
 from ggml_flashrt.host.process import ProcessFailed, call_in_environment
 from ggml_flashrt.host.rig import AS_IF_TIMED, Rig, describe_exit
 from ggml_flashrt.host.stats import fire_counts
@@ -69,7 +69,7 @@ class Bench:
             raise CannotRun(f"stock llama.cpp {crash or 'gave a logit that is not finite'}")
         return traces
 
-    def _work(self, build: Path, level: str, switches: Mapping[str, str]) -> tuple[str, list[Trace], str | None]:
+    def _work(self, build: Path, level: str, switches: Mapping[str, str]) -> tuple[str, list[Any], str | None]:
         work = partial(run_subjects, build, self._folder, level, self._subjects)
         return self._call(build, {**switches, **LEVEL_SWITCHES[level]}, work)
 
@@ -109,14 +109,16 @@ def _judge_bits(log: str, subjects: Sequence[Subject], stock: list[Trace], flash
     return Outcome(checked=set(fire_counts(log)))
 
 
-def _judge_reference(log: str, traces: list[Trace], allowed_worst: float) -> Outcome:
+def _judge_reference(log: str, runs: list[Batches], allowed_worst: float) -> Outcome:
     findings = Findings(Run("", "", (), {}, ()))
     for line in log.splitlines():
         # Only the first is blamed, since a value that is not finite spoils every window after it.
         if (stage := findings.read(excused(line, allowed_worst))) and stage.bad:
             return Outcome(f"had {stage.bad} bad values against doubles in stage {stage.stage}", stage.window)
-    if any(trace.first_nonfinite is not None for trace in traces):
+    if not all(run.finite for run in runs):
         return Outcome("gave a logit that is not finite")
+    if not all(run.same_unchecked for run in runs):
+        return Outcome("gave other logits without the host reference than with it")
     result = findings.judge(None)
     if result.stages and result.problems:
         return Outcome(unreadable=result.problems[0])

@@ -11,7 +11,7 @@ from ggml_flashrt.doctor.selfcheck.outcome import CouldNotRun
 from ggml_flashrt.doctor.selfcheck.record import Key, Record, make_key, make_record, recall, remember
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.host.builds import Builds
-from ggml_flashrt.host.rig import DISABLE_ALL, INVARIANT, MMA_PREFILL, STAND_IN, TRIAL_PREFIX, Rig
+from ggml_flashrt.host.rig import DISABLE_ALL, INVARIANT, MMA_PREFILL, STAND_IN, Rig
 
 LEAST_FREE_BYTES = 1 << 30  # with less, stock may fit where the windows' scratch does not
 OBEYED = (DISABLE_ALL, INVARIANT, MMA_PREFILL)
@@ -19,7 +19,7 @@ OBEYED = (DISABLE_ALL, INVARIANT, MMA_PREFILL)
 
 def users_rig(builds: Builds) -> Rig:
     """What the user has turned off stays off, since it may be what hangs this GPU. So does their choice of kernels."""
-    kept = [name for name in os.environ if name.startswith(("GGML_FLASHRT_NO_", TRIAL_PREFIX)) or name in OBEYED]
+    kept = [name for name in os.environ if name.startswith("GGML_FLASHRT_NO_") or name in OBEYED]
     settings = {name: "1" for name in kept if os.environ[name] not in ("", "0")}
     if os.environ.get("GGML_CUDA_PDL") == "0":
         settings["GGML_CUDA_PDL"] = "0"

@@ -25,10 +25,10 @@ from ggml_flashrt.doctor.selfcheck.record import make_key
 from ggml_flashrt.doctor.selfcheck.tuning import STEPS, off_entries
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.host.builds import Builds, Device
-from ggml_flashrt.host.driver import installed_gpus
+from ggml_flashrt.host.driver import installed_gpus, only_hoppers
 from ggml_flashrt.host.kv_cache import KvCache
 from ggml_flashrt.host.matching import MOST_BATCHED_TOKENS
-from ggml_flashrt.host.rig import DISABLE_ALL, INVARIANT, OFF_LIST, OVER_FP4, Rig
+from ggml_flashrt.host.rig import DISABLE_ALL, INVARIANT, MMA_PREFILL, OFF_LIST, OVER_FP4, Rig
 from ggml_flashrt.models.inspect import check_model
 from ggml_flashrt.models.sample import Sample
 
@@ -49,7 +49,12 @@ class ModelCheck:
 
     def __init__(self, builds: Builds, failed: Mapping[str, str]) -> None:
         """`failed` has the switches that the tiny models gave."""
-        self._rig = Rig(builds, {**users_rig(builds).settings, **failed})
+        users = users_rig(builds)
+        # GeForce cards sum BF16 in F32 at a quarter of the rate of stock's 8-bit products, so these wait for a timing.
+        self._on_trial = (
+            {} if only_hoppers() and not users.stands_in else {MMA_PREFILL: os.environ.get(MMA_PREFILL, "1")}
+        )
+        self._rig = Rig(builds, {**users.settings, **self._on_trial, **failed})
         too_old = [number for number, gpu in enumerate(installed_gpus()) if int(gpu.arch) < LEAST_ARCH]
         self._cards: dict[str, list[int]] = {}  # CUDA's numbers for the GPUs of each name
         for device in builds.devices:
@@ -83,7 +88,7 @@ class ModelCheck:
             own = filter(None, os.environ.get(OFF_LIST, "").split(","))
             switches[OFF_LIST] = ",".join(dict.fromkeys([*own, *entries]))
         if self._finished and self.records and not any(record.not_timed for record in self.records.values()):
-            switches[OVER_FP4] = os.environ.get(OVER_FP4, "1")
+            switches |= {OVER_FP4: os.environ.get(OVER_FP4, "1"), **self._on_trial}
         return switches
 
     def _check_cards(self, served: Served, keys: Sequence[ModelKey]) -> None:

@@ -4,15 +4,18 @@ import os
 import resource
 import signal
 import sys
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 
 from ggml_flashrt.checks.identity import job as identity
 from ggml_flashrt.checks.identity.cases import CASES
 from ggml_flashrt.checks.identity.worker import trace_case
+from ggml_flashrt.checks.reference_runs import REFERENCE
 from ggml_flashrt.doctor.selfcheck.job import HANG_SECONDS, MARK, POSITIONS, PREFILL_TOKENS, TRIALS, Subject, model_path
 from ggml_flashrt.host.binding import Model, load_binding, load_model
 from ggml_flashrt.host.builds import Builds
@@ -31,9 +34,21 @@ def trace_exact(model: Model, probe: Probe, path: Path, subject: Subject) -> ide
     return trace_case(model, probe, identity.Job(path, (case,), cache=subject.cache), case, case.name)
 
 
-def run_batches(model: Model, subject: Subject) -> identity.Trace:
-    """The overlay checks these batches itself, in the log. The trace only tells of logits that are not finite."""
-    trace = identity.Trace()
+@dataclass(frozen=True)
+class Batches:
+    finite: bool
+    same_unchecked: bool
+
+
+def check_batches(model: Model, probe: Probe, subject: Subject) -> Batches:
+    """The overlay checks the first run itself, in the log. Only the second has windows that stage for the next."""
+    checked = [(probe.fnv1a(rows), np.isfinite(rows).all()) for rows in _run_batches(model, subject)]
+    with patch.dict(os.environ, {REFERENCE: "0"}):
+        unchecked = [probe.fnv1a(rows) for rows in _run_batches(model, subject)]
+    return Batches(all(finite for _, finite in checked), unchecked == [bits for bits, _ in checked])
+
+
+def _run_batches(model: Model, subject: Subject) -> Iterator[np.ndarray]:
     for batches in TRIALS:
         count, tokens_each = batches[0]
         texts = [
@@ -52,10 +67,7 @@ def run_batches(model: Model, subject: Subject) -> identity.Trace:
         ) as context:
             for count, tokens_each in batches:
                 sequences = [sequence for sequence in range(count) for _ in range(tokens_each)]
-                rows = context.decode([int(next(texts[sequence])) for sequence in sequences], sequences=sequences)
-                if not np.isfinite(rows).all():
-                    trace.first_nonfinite = 0
-    return trace
+                yield context.decode([int(next(texts[sequence])) for sequence in sequences], sequences=sequences)
 
 
 def limit_process() -> None:
@@ -65,8 +77,8 @@ def limit_process() -> None:
     signal.alarm(HANG_SECONDS)
 
 
-def run_subjects(build: Path, folder: Path, level: str, subjects: Sequence[Subject]) -> list[identity.Trace]:
-    """`folder` holds the models, and `level` is exact or reordered."""
+def run_subjects(build: Path, folder: Path, level: str, subjects: Sequence[Subject]) -> list[Any]:
+    """`folder` holds the models, and `level` is exact, which gives traces, or reordered, which gives `Batches`."""
     limit_process()
     builds = Builds(build.parent)
     probe = Probe(builds.probe)
@@ -81,7 +93,9 @@ def run_subjects(build: Path, folder: Path, level: str, subjects: Sequence[Subje
         with load_model(llama, path) as model:
             exact = level == "exact"
             if exact or not subject.prefill:
-                traces.append(trace_exact(model, probe, path, subject) if exact else run_batches(model, subject))
+                traces.append(
+                    trace_exact(model, probe, path, subject) if exact else check_batches(model, probe, subject)
+                )
         for switch in added:
             del os.environ[switch]
     return traces

@@ -119,7 +119,7 @@ private:
             return x->type == GGML_TYPE_F16 ? x : ggml_cast(context_, x, GGML_TYPE_F16);
         };
         Tensor out =
-            ggml_flash_attn_ext(context_, swapped(q), halves(swapped(k)), halves(swapped(v)), mask, scale, 0, 0);
+            ggml_flash_attn_ext(context_, swapped(q), swapped(halves(k)), swapped(halves(v)), mask, scale, 0, 0);
         ggml_prec_set_acc(out, GGML_PREC_F32);
         return finish("attention", ggml_reshape_2d(context_, out, width, tokens));
     }

@@ -23,10 +23,8 @@ std::vector<T> counting(T first, size_t count) {
 }
 
 // A row for each patch, ordered as the convolution's weights are: channel, line, column.
-void cut_patches(const Model & model, const float * pixels, int views, std::vector<float> & rows) {
+void cut_patches(const Model & model, const float * pixels, int views, float * out) {
     const size_t side = model.side, patch = model.patch, across = side / patch;
-    rows.resize(views * across * across * 3 * patch * patch);
-    float * out = rows.data();
     for (size_t index = 0; index < views * across * across; ++index) {
         const size_t view = index / (across * across), top = index / across % across * patch;
         const float * corner = pixels + (view * 3 * side + top) * side + index % across * patch;
@@ -55,6 +53,7 @@ public:
         std::generate(caches.begin(), caches.end(), [&] { return Cache{cells(), cells()}; });
         input_store_.allocate(backends, GGML_BACKEND_BUFFER_USAGE_ANY);
         cache_store_.allocate(backends, GGML_BACKEND_BUFFER_USAGE_ANY);
+        patches_ = upload_buffer(backends, ggml_nbytes(inputs_.patches));
         outputs_ = build_graph(program_, model, form, inputs_, caches);
         program_.watch(form.callback, form.state);
         program_.allocate();
@@ -69,8 +68,9 @@ public:
         const int used = images_ + int(tokens.size());
         tokens.resize(text_);
         upload(inputs_.tokens, tokens);
-        cut_patches(model_, pixels, views_, patches_);
-        upload(inputs_.patches, patches_);
+        float * const patches = static_cast<float *>(ggml_backend_buffer_get_base(patches_.get()));
+        cut_patches(model_, pixels, views_, patches);
+        ggml_backend_tensor_set(inputs_.patches, patches, 0, ggml_nbytes(inputs_.patches));
         ggml_backend_tensor_set(inputs_.noise, noise, 0, ggml_nbytes(inputs_.noise));
         upload(inputs_.chunk.positions, counting<int32_t>(used, model_.chunk));
 
@@ -128,7 +128,7 @@ private:
     Program program_;
     Inputs inputs_;
     Outputs outputs_;
-    std::vector<float> patches_; // kept, so that an inference touches no fresh pages
+    ggml_backend_buffer_ptr patches_;
 };
 
 void require_range(int value, int most, const char * what) {

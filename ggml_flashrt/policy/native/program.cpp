@@ -16,6 +16,15 @@ Backends open_backends(bool cpu, int threads) {
     return backends;
 }
 
+ggml_backend_buffer_ptr upload_buffer(const Backends & backends, size_t bytes) {
+    ggml_backend_buffer_type_t pinned =
+        ggml_backend_dev_host_buffer_type(ggml_backend_get_device(backends.front().get()));
+    ggml_backend_buffer_ptr buffer(
+        ggml_backend_buft_alloc_buffer(pinned ? pinned : ggml_backend_cpu_buffer_type(), bytes));
+    require(buffer != nullptr, "the host is out of memory");
+    return buffer;
+}
+
 Store::Store(size_t most_tensors) : context(ggml_init({most_tensors * ggml_tensor_overhead(), nullptr, true})) {}
 
 void Store::allocate(const Backends & backends, ggml_backend_buffer_usage usage) {

@@ -21,6 +21,9 @@ inline void require(bool holds, const std::string & problem) {
 using Backends = std::vector<ggml_backend_ptr>;
 Backends open_backends(bool cpu, int threads);
 
+// Host memory, pinned if the device uploads more quickly from that.
+ggml_backend_buffer_ptr upload_buffer(const Backends & backends, size_t bytes);
+
 struct Store {
     ggml_context_ptr context;
     ggml_backend_buffer_ptr buffer;

@@ -143,6 +143,8 @@ Instruction matrix_instruction(const std::string & text) {
                          {R"(^wgmma.*bf16 .*\}, %\d+, 1, 1, 1, 0;)", multiply_registers<nv_bfloat16, false>},
                          {R"(^wgmma.*\.f16 .*\}, %\d+, 1, 1, 1, 0;)", multiply_registers<half, false>},
                          {R"(^wgmma.*\.f16 .*\}, %\d+, 1, 1, 1, 1;)", multiply_registers<half, true>},
+                         {R"(^wgmma.*bf16 .*\}, %\d+, %\d+, 1, 1, 1, 0, 0;)", multiply_shared<nv_bfloat16>},
+                         {R"(^wgmma.*\.f16 .*\}, %\d+, %\d+, 1, 1, 1, 0, 0;)", multiply_shared<half>},
                          {R"(^wgmma.*e4m3 .*\}, %\d+, %\d+, 1, 1, 1;)", multiply_shared<E4m3>}});
 }
 

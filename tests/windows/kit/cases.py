@@ -151,19 +151,18 @@ def _published(name, windows, excused=""):
     return name, Case(preset, windows=tuple(windows.split()), excused=tuple(excused.split()), also=("attn",))
 
 
-# In prefill no attention window takes heads of 256, and dense BF16 products are left to cuBLAS. The tiny 27B has six
-# rates, which are too few rows for the prefill matmul unless they are floats.
-_WIDE_HEADS, _ROUTED = "p_attn", "qkv oproj moeffn router lmhead"
+# The tiny 27B has six rates, which are too few rows for the prefill matmul unless they are floats.
+_ROUTED = "qkv oproj moeffn router lmhead"
 _DENSE_HYBRID = "qkv qkrope recurrent oproj denseffn lmhead"
 PUBLISHED = dict(
     [
-        *(_published(f"qwen35-27b{mix}", _DENSE_HYBRID, f"{_WIDE_HEADS} p_recurrent") for mix in ("", "-q8", "-q4km")),
-        _published("qwen35-27b-fp8", _DENSE_HYBRID, _WIDE_HEADS),
-        *(_published(f"qwen35-35b{mix}", f"{_ROUTED} qkrope recurrent", _WIDE_HEADS) for mix in ("", "-fp8", "-q4km")),
-        _published("gemma4-26b", "qkv qkrope moeffn router denseffn", f"{_WIDE_HEADS} p_qkv p_qkrope p_denseffn"),
-        _published("gemma4-31b", "qkv qkrope denseffn", _WIDE_HEADS),
-        _published("nemotron-30b", f"{_ROUTED} recurrent", "p_qkv p_oproj"),
-        _published("qwen3-30b", f"{_ROUTED} qkrope", "p_lmhead"),
+        *(_published(f"qwen35-27b{mix}", _DENSE_HYBRID, "p_recurrent") for mix in ("", "-q8", "-q4km")),
+        _published("qwen35-27b-fp8", _DENSE_HYBRID),
+        *(_published(f"qwen35-35b{mix}", f"{_ROUTED} qkrope recurrent") for mix in ("", "-fp8", "-q4km")),
+        _published("gemma4-26b", "qkv qkrope moeffn router denseffn"),
+        _published("gemma4-31b", "qkv qkrope denseffn"),
+        _published("nemotron-30b", f"{_ROUTED} recurrent"),
+        _published("qwen3-30b", f"{_ROUTED} qkrope"),
         *(_published(name, f"{_ROUTED} qkrope") for name in ("gpt-oss-20b", "qwen3-30b-q8", "qwen3-30b-q4km")),
     ]
 )

@@ -7,7 +7,6 @@ import pytest
 
 VIEWS = ("RESHAPE", "VIEW", "PERMUTE", "TRANSPOSE")
 LARGEST_BATCHED = 128
-LONGEST_DRAFT = 16  # b_attn takes so many queries of a sequence on a short cache with heads of up to 256
 each_form = pytest.mark.parametrize("tokens", [1, 8, LARGEST_BATCHED + 1])
 
 
@@ -23,7 +22,7 @@ def form(window, tokens):
 def full_counts(preset, tokens, sequences=1, **changes):
     """How often each window matches when none declines, but for `changes`, which go by one-token names."""
     moe_layers = preset.layers - preset.dense_layers if preset.experts else 0
-    attends = tokens <= LONGEST_DRAFT * sequences if tokens <= LARGEST_BATCHED else tokens > sequences
+    attends = tokens <= LARGEST_BATCHED or tokens > sequences
     scales = (preset.embedding_multiplier != 1) + (preset.logit_divisor != 1 and tokens * preset.vocab % 4 == 0)
     counts = {
         "qkv": preset.layers,

@@ -51,7 +51,7 @@ class Runner:
         with tempfile.TemporaryDirectory() as name:
             job = Job(build, [(trial, self.model_file(trial.case.preset)) for trial in trials])
             Path(name, "job").write_bytes(pickle.dumps(job))
-            status, log = _execute([*wrapper, sys.executable, "-P", "-m", "kit.worker", name], environment)
+            status, log = execute([*wrapper, sys.executable, "-P", "-m", "kit.worker", name], environment)
             files = [Path(name, str(number)) for number in range(len(trials))]
             outcomes = [pickle.loads(file.read_bytes()) for file in files if file.exists()]
         _loading, *sections = parts = log.split(TRIAL_MARK)
@@ -64,7 +64,7 @@ class Runner:
         return outcomes, log
 
 
-def _execute(command, environment):
+def execute(command, environment):
     with subprocess.Popen(
         command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, process_group=0
     ) as process:

@@ -4,6 +4,7 @@ import sys
 from dataclasses import dataclass, field
 
 import numpy as np
+from gguf import GGMLQuantizationType as Type
 
 from ggml_flashrt.host.builds import Builds
 from ggml_flashrt.host.graph import empty_graph
@@ -37,6 +38,16 @@ def compute_seeds(recipe, seeds, build, cpu=False):
                 sketch.graph.compute()
                 results.append(_read(sketch, seed))
     return results
+
+
+def few_tokens_or_quants(recipe, seeds, build):
+    """racecheck faults on cuBLAS, which has the others."""
+
+    def keeps_from_cublas(seed):
+        with sketched(build, recipe, seed) as sketch:
+            return not sketch.oddities and (sketch.tokens <= 128 or sketch.format == Type.Q8_0)
+
+    compute_seeds(recipe, list(filter(keeps_from_cublas, range(seeds))), build)
 
 
 def interpret_seeds(recipe, seeds, build, spoil=None):

@@ -12,11 +12,17 @@ constexpr int kMostUnsplitCells = 2048;
 constexpr const char * kFewQueries = "few queries read a long cache";
 
 const char * cache_refusal(const AttentionPlan & plan, const Device & device) {
+    if (!plan.mask) {
+        const bool suits = plan.head_size == UnmaskedArgs::kHeadSize && plan.reads_f16() && !plan.cap && !plan.sinks &&
+                           !plan.rows && plan.cells <= UnmaskedArgs::kMostCells;
+        return suits ? nullptr : "with no mask, there are not at most 1,024 plain F16 cells with heads of 72";
+    }
     if (!is_cache_type(plan.k.type) || !is_cache_type(plan.v.type) || !with_head_size(plan.head_size, [](auto) {})) {
         return "the cache is not F16, BF16, Q8_0 or Q4_0 with heads of 64, 128, 256 or 512";
     }
-    if (batched::is_wide(plan.queries * plan.sequences) && !is_plain_attention(plan)) {
-        return "in prefill, the cache is not F16 with heads of 64 or 128, or there is a soft cap";
+    if (batched::is_wide(plan.queries * plan.sequences) &&
+        (!plan.reads_f16() || plan.cap || plan.head_size > WidePrefillArgs::kHeadSize)) {
+        return "in prefill, the cache is not F16 with heads of at most 256, or there is a soft cap";
     }
     return device.shared_bytes < kSharedBytes ? "a tile of the cache does not fit in shared memory" : nullptr;
 }
@@ -43,11 +49,13 @@ Grid configure(QueriesArgs & args, const Device & device) {
     // Each run reads the cache again. Stock reads it once, but first converts all of one that is not F16.
     const Tuning & tuning = device.tuning;
     const bool is_long = args.cells >= tuning.long_cells;
-    if (!args.invariant && (is_long || !device.trials.attention) &&
+    const int blocks = args.kv_heads * args.passes * args.runs;
+    const bool is_small =
+        !is_long && int64_t(blocks) * args.sequences * args.cells * args.head_size <= tuning.most_reread_values;
+    if (!args.invariant && !is_small &&
         args.runs > (args.reads_f16() && is_long ? tuning.most_f16_runs : tuning.most_runs)) {
         return refuse("stock's kernel is quicker with this many queries");
     }
-    const int blocks = args.kv_heads * args.passes * args.runs;
     const int places = device.sm_count * (args.head_size > 256 ? 1 : 2);
     args.split_cells =
         args.queries == 1 || args.invariant
@@ -63,6 +71,13 @@ Grid configure(JoinArgs & args, const Device &) {
     return {
         {ceil_div(args.out_rows() * args.slices(), teams), ceil_div(args.splits, args.stride * JoinArgs::kPassSplits)},
         32 * args.team * teams};
+}
+
+Grid configure(UnmaskedArgs & args, const Device & device) {
+    if (args.overwrites_input || device.shared_bytes < kSharedBytes) {
+        return refuse("the output overwrites the queries, or the tiles do not fit in shared memory");
+    }
+    return {{ceil_div(args.queries, UnmaskedArgs::kQueries), args.heads, args.sequences}, UnmaskedArgs::kThreads};
 }
 
 Grid configure(ExactPrefillArgs & args, const Device & device) {
@@ -87,7 +102,7 @@ Grid configure(PrefillArgs & args, const Device & device) {
         return refuse(reason);
     }
     if (!device.wgmma || device.shared_bytes < PrefillArgs::kSharedBytes ||
-        args.heads / args.kv_heads > PrefillArgs::kRunRows || args.tiles() > TiledArgs::kMostTiles) {
+        args.heads / args.kv_heads > args.run_rows() || args.tiles() > TiledArgs::kMostTiles) {
         return refuse("prefill attention needs Hopper, and at most 524,288 cells");
     }
     if (2 * args.runs() * args.kv_heads * args.sequences < device.sm_count && args.cells > kMostUnsplitCells) {

@@ -61,6 +61,13 @@ struct JoinArgs : PartialArgs {
 Grid configure(JoinArgs & args, const Device & device);
 void launch(const Queue & queue, const Grid & grid, const JoinArgs & args);
 
+// Many queries that see every cell, as in a vision tower.
+struct UnmaskedArgs : AttentionPlan {
+    static constexpr int kHeadSize = 72, kQueries = 64, kThreads = 2 * kQueries, kMostCells = 1024;
+};
+Grid configure(UnmaskedArgs & args, const Device & device);
+void launch(const Queue & queue, const Grid & grid, const UnmaskedArgs & args);
+
 // Prefill passes over the tiles of cells that the mask hides.
 struct TiledArgs : AttentionPlan {
     static constexpr int kTileCells = Splitting::kRowTileCells, kMostTiles = 8192;
@@ -75,17 +82,22 @@ void launch(const Queue & queue, const Grid & grid, const ExactPrefillArgs & arg
 
 // Prefill on Hopper.
 struct PrefillArgs : TiledArgs {
-    static constexpr int kRunRows = 128;
     static constexpr size_t kSharedBytes = 227 << 10;
 
     // Scratch, [sequences][runs][tiles + 1]: the tiles of cells that each run of queries can see.
     uint16_t * tile_lists = nullptr;
 
-    constexpr int run_queries() const { return kRunRows / (heads / kv_heads); }
+    constexpr int run_rows() const { return head_size > 128 ? 64 : 128; }
+    constexpr int run_queries() const { return run_rows() / (heads / kv_heads); }
     constexpr int runs() const { return ceil_div(queries, run_queries()); }
 };
 Grid configure(PrefillArgs & args, const Device & device);
 void launch(const Queue & queue, const Grid & grid, const PrefillArgs & args);
+
+struct WidePrefillArgs : PrefillArgs {
+    static constexpr int kHeadSize = 256;
+};
+void launch(const Queue & queue, const Grid & grid, const WidePrefillArgs & args);
 
 // Makes those lists.
 struct ListArgs : PrefillArgs {

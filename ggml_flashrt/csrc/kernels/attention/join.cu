@@ -21,6 +21,9 @@ static __global__ void __launch_bounds__(32 * kFan, 1) join_splits(const __grid_
     if (args.sinks) {
         prefetch(args.sinks + row % args.heads);
     }
+    if constexpr (batched::kStages<Args>) {
+        begin_staging(args.staging);
+    }
     pdl_wait();
     const size_t partial = size_t(row) * args.splits + start;
     const float2 * const stats = reinterpret_cast<float2 *>(args.partial_stats) + partial;

@@ -44,8 +44,7 @@ Grid configure(LongQuantsArgs & args, const Device & device) {
         return whole;
     }
     // Narrow heads are quickly finished, so this kernel and its join win sooner.
-    const bool is_long =
-        args.head_size > 128 ? args.streams : device.trials.attention && args.cells >= device.tuning.long_cells / 4;
+    const bool is_long = args.head_size > 128 ? args.streams : args.cells >= device.tuning.long_cells / 4;
     if (args.splitting.form != Splitting::vector_quants || !is_long || args.ratio <= 2 ||
         device.shared_bytes < LongQuantsArgs::kRoom) {
         return refuse("the cache is short or not quantized, or few heads share it");

@@ -9,6 +9,7 @@
 
 namespace flashrt::attention {
 
+constexpr float kLog2E = 1.4426950408889634f;
 constexpr float kNoScore = -FLT_MAX / 2;
 constexpr float kHeadroom = 3.0f * 0.6931f; // what stock adds to the largest score
 constexpr float kLowGain = 2048.0f;         // keeps low halves out of F16's subnormals
@@ -87,6 +88,22 @@ __device__ __forceinline__ float capped(float score, float cap) {
 __device__ __forceinline__ half scaled_query(float x, float scale) {
     return __hmul_rn(__float2half(x), __float2half(scale));
 }
+
+__device__ __forceinline__ uint32_t pack_halves(float first, float second) {
+    return bit_cast<uint32_t>(__floats2half2_rn(first, second));
+}
+
+// Two values of a query, scaled to units of log 2, as a high and a low half.
+struct QueryPair {
+    uint32_t high, low;
+
+    __device__ __forceinline__ QueryPair(float2 raw, float scale) {
+        const float2 x{raw.x * (scale * kLog2E), raw.y * (scale * kLog2E)};
+        high = pack_halves(x.x, x.y);
+        const float2 kept = __half22float2(bit_cast<half2>(high));
+        low = pack_halves(x.x - kept.x, x.y - kept.y);
+    }
+};
 
 __device__ __forceinline__ uint32_t scale_pair(uint32_t pair, float first, float second) {
     return bit_cast<uint32_t>(__hmul2_rn(bit_cast<half2>(pair), __floats2half2_rn(first, second)));

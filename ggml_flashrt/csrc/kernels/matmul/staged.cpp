@@ -36,6 +36,11 @@ Grid configure(Staged<attention::JoinArgs> & args, const Device & device) {
     return args.staging.norm.weight || grid.blocks.y > 1 ? refuse("no block of the join has a whole row") : grid;
 }
 
+Grid configure(Staged<attention::UnmaskedArgs> & args, const Device & device) {
+    const Grid grid = configure(static_cast<attention::UnmaskedArgs &>(args), device);
+    return args.staging.norm.weight || by_rows(args.staging).refusal ? refuse("no block has a whole row") : grid;
+}
+
 Grid configure(Staged<CombineArgs> & args, const Device &) {
     return args.width == args.staging.width ? by_rows(args.staging) : refuse("the rows are cut otherwise");
 }

@@ -22,8 +22,7 @@ __device__ __forceinline__ void stage_quad(const Staging & to, uint32_t index, f
         fp8::Rounder round(to.fp8);
         fp8::store_quad(reinterpret_cast<uint8_t *>(to.staged) + (index - column), column, v, round);
     } else if (to.in_order) {
-        *reinterpret_cast<uint2 *>(staged + column) = {bit_cast<uint32_t>(__floats2bfloat162_rn(v.x, v.y)),
-                                                       bit_cast<uint32_t>(__floats2bfloat162_rn(v.z, v.w))};
+        store_in_order(staged, column, v);
     } else {
         store_staged(staged, column, v, to.wide);
     }
@@ -32,8 +31,9 @@ __device__ __forceinline__ void stage_quad(const Staging & to, uint32_t index, f
     }
 }
 
-// Before the wait.
-__device__ __forceinline__ void prefetch_norm(const Staging & to) {
+// Before the wait. These kernels are small and brief, so the matmul's weights need the head start.
+__device__ __forceinline__ void begin_staging(const Staging & to) {
+    pdl_release();
     for (const float * row : {to.norm.weight, to.shift.bias}) {
         if (row && 32 * threadIdx.x < to.width) {
             prefetch(row + 32 * threadIdx.x);
@@ -106,7 +106,7 @@ template <typename Maker>
 static __global__ void __launch_bounds__(Staging::kMostThreads)
     make_and_stage(const __grid_constant__ Staged<Maker> args) {
     const Staging & to = args.staging;
-    prefetch_norm(to);
+    begin_staging(to);
     pdl_wait();
     float4 values[2];
     uint32_t indices[2];

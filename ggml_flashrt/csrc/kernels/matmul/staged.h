@@ -8,7 +8,7 @@
 
 namespace flashrt::batched {
 
-// Only these kernels take a shifted norm, or stage for cuBLAS. They do not route.
+// Only these kernels take a shifted norm, or stage rows in their own order. They do not route.
 struct Staging : StageArgs {
     static constexpr int kMostThreads = ProgramArgs::kMostThreads;
 
@@ -26,10 +26,12 @@ struct Staged : Maker {
 
 Grid configure(Staged<ProgramArgs> & args, const Device & device); // its `out` is optional
 Grid configure(Staged<attention::JoinArgs> & args, const Device & device);
+Grid configure(Staged<attention::UnmaskedArgs> & args, const Device & device);
 Grid configure(Staged<CombineArgs> & args, const Device & device);
 Grid configure(Staged<FinishArgs> & args, const Device & device); // of one product
 void launch(const Queue & queue, const Grid & grid, const Staged<ProgramArgs> & args);
 void launch(const Queue & queue, const Grid & grid, const Staged<attention::JoinArgs> & args);
+void launch(const Queue & queue, const Grid & grid, const Staged<attention::UnmaskedArgs> & args);
 void launch(const Queue & queue, const Grid & grid, const Staged<CombineArgs> & args);
 void launch(const Queue & queue, const Grid & grid, const Staged<FinishArgs> & args);
 

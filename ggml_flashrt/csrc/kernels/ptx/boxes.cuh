@@ -13,15 +13,17 @@ class Boxes {
 public:
     Boxes() = default;
 
-    // `data` and `row_bytes` are aligned to 16 bytes. With `swizzle`, a box is an MMA operand, 128 bytes wide.
-    Boxes(const void * data, size_t rows, size_t row_bytes, uint32_t box_rows, uint32_t box_bytes, bool swizzle) {
+    // Rows are aligned to 16 bytes, and lie back to back unless they have a `stride`. With `swizzle`, a box is an MMA
+    // operand, 128 bytes wide.
+    Boxes(const void * data, size_t rows, size_t row_bytes, uint32_t box_rows, uint32_t box_bytes, bool swizzle,
+          size_t stride = 0) {
         static const auto encode = [] {
             void * function;
             check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),
                   "finding the driver's tensor maps");
             return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
         }();
-        const cuuint64_t sizes[] = {row_bytes / 4, rows}, strides[] = {row_bytes};
+        const cuuint64_t sizes[] = {row_bytes / 4, rows}, strides[] = {stride ? stride : row_bytes};
         const cuuint32_t box[] = {box_bytes / 4, box_rows}, steps[] = {1, 1};
         const CUresult status =
             encode(&map_, CU_TENSOR_MAP_DATA_TYPE_UINT32, 2, const_cast<void *>(data), sizes, strides, box, steps,
@@ -38,6 +40,9 @@ public:
                      "l"(&map_), "r"(byte / 4), "r"(row), "r"(shared_address(&barrier))
                      : "memory");
     }
+
+    // Saves the first copy a trip to memory.
+    __device__ void prefetch_map() const { asm volatile("prefetch.tensormap [%0];" ::"l"(&map_)); }
 
 private:
     CUtensorMap map_;

@@ -38,4 +38,14 @@ __device__ __forceinline__ void send([[maybe_unused]] uint32_t address, [[maybe_
 #endif
 }
 
+__device__ __forceinline__ void send([[maybe_unused]] uint32_t address, [[maybe_unused]] float4 values,
+                                     [[maybe_unused]] uint32_t barrier) {
+#if __CUDA_ARCH__ == 900
+    asm volatile(
+        "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(address),
+        "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w), "r"(barrier)
+        : "memory");
+#endif
+}
+
 } // namespace flashrt::cluster

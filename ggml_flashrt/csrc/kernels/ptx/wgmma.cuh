@@ -87,17 +87,20 @@ FRT_MMA(mma_f16,  32, "m64n64k16.f32.f16.f16", "{%32,%33,%34,%35}, %36, 1, 1, 1,
 // Here a row of b's tile is one k's 64 columns.
 FRT_MMA(mma_f16_transposed, 32, "m64n64k16.f32.f16.f16", "{%32,%33,%34,%35}, %36, 1, 1, 1, 1")
 
-#define FRT_MMA_E4M3(count, shape, operands)                                                             \
-    __device__ __forceinline__ void mma_e4m3(float (&d)[count], uint64_t a, uint64_t b) {                \
-        asm volatile("wgmma.mma_async.sync.aligned." shape ".f32.e4m3.e4m3 {" FRT_NAMES##count "}, "     \
-                     operands ", 1, 1, 1;" : FRT_SUMS##count : "l"(a), "l"(b));                          \
+#define FRT_SHARED_MMA(name, count, form, operands)                                                      \
+    __device__ __forceinline__ void name(float (&d)[count], uint64_t a, uint64_t b) {                    \
+        asm volatile("wgmma.mma_async.sync.aligned." form " {" FRT_NAMES##count "}, " operands ";"       \
+                     : FRT_SUMS##count : "l"(a), "l"(b));                                                \
     }
 
-// The same for 64 x 32 values of a in shared memory.
-FRT_MMA_E4M3(16, "m64n32k32", "%16, %17")
-FRT_MMA_E4M3(32, "m64n64k32", "%32, %33")
-FRT_MMA_E4M3(48, "m64n96k32", "%48, %49")
-FRT_MMA_E4M3(64, "m64n128k32", "%64, %65")
+// The same for 64 rows of 32 bytes of a, in shared memory.
+FRT_SHARED_MMA(mma_bf16, 16, "m64n32k16.f32.bf16.bf16", "%16, %17, 1, 1, 1, 0, 0")
+FRT_SHARED_MMA(mma_bf16, 32, "m64n64k16.f32.bf16.bf16", "%32, %33, 1, 1, 1, 0, 0")
+FRT_SHARED_MMA(mma_f16,  32, "m64n64k16.f32.f16.f16", "%32, %33, 1, 1, 1, 0, 0")
+FRT_SHARED_MMA(mma_e4m3, 16, "m64n32k32.f32.e4m3.e4m3", "%16, %17, 1, 1, 1")
+FRT_SHARED_MMA(mma_e4m3, 32, "m64n64k32.f32.e4m3.e4m3", "%32, %33, 1, 1, 1")
+FRT_SHARED_MMA(mma_e4m3, 48, "m64n96k32.f32.e4m3.e4m3", "%48, %49, 1, 1, 1")
+FRT_SHARED_MMA(mma_e4m3, 64, "m64n128k32.f32.e4m3.e4m3", "%64, %65, 1, 1, 1")
 // clang-format on
 
 } // namespace flashrt::sm90

@@ -6,10 +6,10 @@
 
 namespace flashrt {
 
-constexpr int kHeadWarps = HeadsArgs::kWarps, kPairs = 2;
+constexpr int kHeadWarps = HeadsArgs::kWarps;
 
 // A lane holds kPairs pairs of each of kHeads heads. A pair is two values that RoPE turns, or else two neighbours.
-template <int kHeads>
+template <int kHeads, int kPairs>
 static __global__ void __launch_bounds__(32 * kHeadWarps) turn_heads(const __grid_constant__ BatchedHeadsArgs args) {
     const HeadsArgs::Share share = args.share(blockIdx.x * kHeadWarps + warp_index(), kHeads);
     const int which = share.which, heads = share.count;
@@ -73,7 +73,8 @@ static __global__ void __launch_bounds__(32 * kHeadWarps) turn_heads(const __gri
 }
 
 void launch(const Queue & queue, const Grid & grid, const BatchedHeadsArgs & args) {
-    launch_kernel(queue, grid, args.warp_heads() == 1 ? turn_heads<1> : turn_heads<HeadsArgs::kMostHeads>, args);
+    const auto narrow = args.warp_heads() == 1 ? turn_heads<1, 2> : turn_heads<HeadsArgs::kMostHeads, 2>;
+    launch_kernel(queue, grid, args.is_plain() ? narrow : turn_heads<1, BatchedHeadsArgs::kWidest / 64>, args);
 }
 
 } // namespace flashrt

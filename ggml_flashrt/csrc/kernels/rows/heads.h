@@ -34,7 +34,9 @@ struct ExactHeadsArgs : HeadsArgs {};
 void launch(const Queue & queue, const Grid & grid, const ExactHeadsArgs & args);
 
 // For plain heads only.
-struct BatchedHeadsArgs : HeadsArgs {};
+struct BatchedHeadsArgs : HeadsArgs {
+    static constexpr int kWidest = 256;
+};
 void launch(const Queue & queue, const Grid & grid, const BatchedHeadsArgs & args);
 
 } // namespace flashrt

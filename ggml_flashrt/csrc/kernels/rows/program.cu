@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(kMostThreads) run_program(const __grid_constan
         }
     }
     if constexpr (batched::kStages<Args>) {
-        prefetch_norm(args.staging);
+        begin_staging(args.staging);
     }
     pdl_wait();
 

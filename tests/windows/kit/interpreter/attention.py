@@ -23,7 +23,8 @@ def run_attention(plan):
     strides = [4 * plan[f"q_{axis}_stride"] for axis in ("sequence", "head", "query")]
     q = memory(plan["q"], sequences, heads, queries, size, strides=(*strides, 4)).copy()
     strides = (2 * plan["mask_stride"], 2 * plan["mask_query_stride"], 2)
-    masks = memory(plan["mask"], sequences, queries, plan["cells"], dtype=np.float16, strides=strides).copy()
+    shape = (sequences, queries, plan["cells"])
+    masks = memory(plan["mask"], *shape, dtype=np.float16, strides=strides).copy() if plan["mask"] else np.zeros(shape)
     sinks = np.exp(memory(plan["sinks"], heads, 1, 1)) if plan["sinks"] else 0
     for sequence, out in enumerate(memory(plan["out"], sequences, queries, heads, size)):
         keys, values = (_heads_of(plan, plan[cache], sequence) for cache in "kv")

@@ -42,6 +42,8 @@ def attention(s):
         size, kinds = s.pick(size, size, 256, 512), [s.pick(*CACHE_TYPES)] * 2
         kinds[1] = s.pick(kinds[0], kinds[0], s.pick(*CACHE_TYPES))
         cap = s.pick(0.0, 0.0, 0.0, 0.0, 1.0, 30.0)
+    elif s.tokens > LARGEST_BATCHED:
+        size = s.pick(size, 256)
     s.trips_cuda |= cap != 0 and size < 128
     cells = 320 if s.odd("an unpadded cache") else s.pick(256, 512, 1280 if sequences * size <= 768 else 256)
     kv_heads = s.pick(1, 2)
@@ -60,10 +62,14 @@ def attention(s):
     s.output(out)
 
 
+def plain_attention(s, size, queries, cells, sequences=1, heads=32, kv_heads=4):
+    s.tokens = sequences * queries
+    q = s.graph.op("permute", s.graph.input(s.floats(sequences, queries, heads, size)), 0, 2, 1, 3)
+    k, v = (s.graph.weight(s.floats(sequences, kv_heads, cells, size).astype(np.float16)) for _ in range(2))
+    mask = s.graph.input(np.zeros((sequences, 1, queries, cells), np.float16))
+    s.output(s.graph.op("flash_attn_ext", q, k, v, mask, 0.125, 0.0, 0.0))
+
+
 def many_long_sequences(s, sequences=72):
     """Attention whose partial sums exceed the 32 MiB that it takes at once."""
-    s.tokens, cells, size = sequences, 4096, 128
-    q = s.graph.op("permute", s.graph.input(s.floats(sequences, 1, 64, size)), 0, 2, 1, 3)
-    k, v = (s.graph.weight(s.floats(sequences, 1, cells, size).astype(np.float16)) for _ in range(2))
-    mask = s.graph.input(np.zeros((sequences, 1, 1, cells), np.float16))
-    s.output(s.graph.op("flash_attn_ext", q, k, v, mask, 0.125, 0.0, 0.0))
+    plain_attention(s, 128, 1, 4096, sequences, heads=64, kv_heads=1)

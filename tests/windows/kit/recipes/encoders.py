@@ -1,4 +1,4 @@
-"""The layers of vision towers and of diffusion transformers, which windows take only on trial."""
+"""The layers of vision towers and of diffusion transformers."""
 
 from gguf import GGMLQuantizationType as Type
 
@@ -23,6 +23,16 @@ def _ffn(s, x):
     )()
     branch = project(s, activated, x.ne[0])
     return merge(s, s.op("mul", branch, s.graph.weight(s.factors(x.ne[0]))) if s.coin() else branch, x)
+
+
+def patches(s):
+    """Attention with no mask over each view's patches, and its projection."""
+    s.format, (views, count) = s.pick(Type.BF16, Type.Q8_0), s.pick((1, 129), (3, 50), (2, 256), (1, 333), (2, 64))
+    s.tokens, heads, size = views * count, 8, 80 if s.odd("heads of 80") else 72
+    q, k, v = (s.op("permute", s.rows(views, count, each, size), 0, 2, 1, 3) for each in (heads, *[s.pick(8, 2)] * 2))
+    halves = (s.graph.op("cast", each, Type.F16) for each in (k, v))
+    out = s.graph.op("flash_attn_ext", q, *halves, None, size**-0.5, 0.0, 0.0)
+    s.output(project(s, s.graph.op("reshape_2d", out, heads * size, s.tokens), 64))
 
 
 def encoder(s):

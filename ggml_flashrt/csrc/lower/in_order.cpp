@@ -1,14 +1,20 @@
-// Windows whose products go to cuBLAS.
+// Windows whose BF16 weights are read as they lie: by the slim matmul, or else by cuBLAS.
 #include "lower/families.h"
 
 namespace flashrt::batched {
 
-bool suits_library(const Weights & matrix, int tokens, Level level, const Device & device) {
-    return device.trials.cublas && matrix.format == GGML_TYPE_BF16 && !matrix.fp8 && matrix.width % 8 == 0 &&
-           level == Level::reordered && tokens > device.tuning.most_bf16_tokens;
+bool is_read_in_order(const Weights & matrix, int tokens, Level level, const Device & device) {
+    const Tuning & tuning = device.tuning;
+    const bool is_small = SlimArgs::runs_on(device) && matrix.rows % 4 == 0 &&
+                          int64_t(matrix.rows) * matrix.row_bytes <= tuning.small_bf16_bytes;
+    return matrix.format == GGML_TYPE_BF16 && !matrix.fp8 && matrix.width % 8 == 0 && level == Level::reordered &&
+           (is_small || tokens > tuning.most_bf16_tokens);
 }
 
-void multiply_by_library(Lowering & to, const MatmulArgs & all) {
+void multiply_in_order(Lowering & to, const MatmulArgs & all) {
+    if (!all.products[0].matrix.data || to.try_add(SlimArgs{all})) {
+        return;
+    }
     FinishArgs finish{all.tokens};
     for (const Product & product : all.products) {
         const bool reshaped = product.activation.kind || product.merge.residual;
