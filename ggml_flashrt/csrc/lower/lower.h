@@ -85,6 +85,9 @@ Lowering lower(const Plan & plan, Level level, const Device & device, Carver scr
 // Adds the window that follows in the graph. Its scratch comes after what is taken.
 void lower_next(Lowering & to, const Plan & plan, Level level);
 
+// Whether the last window has a kernel that could stage the input of one after it.
+bool may_stage_for_next(const Lowering & to);
+
 // Why no kernel takes these weights in a batch of this size, or null. Matchers ask as they go, so that such a product
 // ends a window and does not spoil it.
 const char * product_refusal(const Weights & weights, int tokens, Level level, const Device & device);

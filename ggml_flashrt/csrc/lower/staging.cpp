@@ -1,4 +1,6 @@
 // Who stages a matmul's input: a kernel of its own, or the one of the window before that makes those rows.
+#include <algorithm>
+
 #include "lower/families.h"
 
 namespace flashrt::batched {
@@ -37,9 +39,15 @@ bool hand_to_one(Step & step, const Staging & in, const Device & device) {
 }
 
 template <typename... Makers>
-bool hand_to(Step & step, const Staging & in, const Device & device) {
-    return (hand_to_one<Makers>(step, in, device) || ...);
-}
+struct MakerList {
+    static bool has(const Step & step) { return (std::holds_alternative<Makers>(step.args) || ...); }
+
+    static bool hand_to(Step & step, const Staging & in, const Device & device) {
+        return (hand_to_one<Makers>(step, in, device) || ...);
+    }
+};
+
+using Makers = MakerList<ProgramArgs, attention::JoinArgs, attention::UnmaskedArgs, CombineArgs, FinishArgs>;
 
 // Normed rows that the graph reads may have the memory of the maker's operands.
 bool stage_early(Lowering & to, const Staging & in) {
@@ -47,8 +55,7 @@ bool stage_early(Lowering & to, const Staging & in) {
         return false;
     }
     for (size_t index = to.previous_window; index < to.this_window; ++index) {
-        if (hand_to<ProgramArgs, attention::JoinArgs, attention::UnmaskedArgs, CombineArgs, FinishArgs>(
-                to.steps[index], in, to.device)) {
+        if (Makers::hand_to(to.steps[index], in, to.device)) {
             return true;
         }
     }
@@ -73,3 +80,7 @@ void stage(Lowering & to, const Staging & in) {
 }
 
 } // namespace flashrt::batched
+
+bool flashrt::may_stage_for_next(const Lowering & to) {
+    return std::any_of(to.steps.begin() + to.this_window, to.steps.end(), batched::Makers::has);
+}

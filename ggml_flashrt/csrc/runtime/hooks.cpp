@@ -152,7 +152,7 @@ int flashrt_run(flashrt_context * context, const ggml_cgraph * graph, int first)
     }
     queue.pdl &= match->overlaps;
     context->note_weights(graph, first, match->last);
-    if (!context->audit.checks_any()) {
+    if (match->may_stage && !context->audit.checks_any()) {
         const std::vector<Match> chain = context->matcher.find_chain(site, *match);
         context->note_weights(graph, first, chain.back().last);
         if (chain.size() > 1 && context->launcher.run(queue, chain)) {

@@ -188,8 +188,11 @@ std::optional<Match> Matcher::find(Site site, const Declined & declined) const {
         site.reason = nullptr;
         Walk walk(site);
         Plan plan;
-        if (window.match(walk, plan) && !(site.reason = lower(plan, site.level, site.device).refusal)) {
+        const auto lowered =
+            window.match(walk, plan) ? std::optional(lower(plan, site.level, site.device)) : std::nullopt;
+        if (lowered && !(site.reason = lowered->refusal)) {
             Match match{row, has_stage(plan), walk.last(), plan, site.level};
+            match.may_stage = may_stage_for_next(*lowered);
             weigh_against_stock(site, match);
             if (match.left_to_stock) {
                 declined(window, match.left_to_stock);
@@ -205,7 +208,7 @@ std::optional<Match> Matcher::find(Site site, const Declined & declined) const {
 
 std::vector<Match> Matcher::find_chain(Site site, const Match & match) const {
     std::vector<Match> chain{match};
-    for (Lowering to = lower(match.plan, match.level, site.device);;) {
+    for (Lowering to = lower(match.plan, match.level, site.device); chain.back().may_stage;) {
         ggml_tensor * const * nodes = site.graph->nodes;
         const int end = site.first = chain.back().last + 1;
         site.first = Walk(site).next();
@@ -220,6 +223,7 @@ std::vector<Match> Matcher::find_chain(Site site, const Match & match) const {
         }
         chain.push_back(*next);
     }
+    return chain;
 }
 
 std::optional<Match> Matcher::find_sequel(Site site, const Match & match) const {

@@ -37,6 +37,7 @@ struct Match {
     Plan plan;
     Level level;
     const char * left_to_stock = nullptr; // why stock runs all of these nodes, and no smaller window takes any
+    bool may_stage = false;               // for the next window
     bool overlaps = true;                 // its launches may start before those ahead of them end
 };
 
