@@ -78,7 +78,8 @@ answers:
     - {1635: -2.581547737121582, 1775: -3.2261202335357666, 1616: -3.232530117034912, 1052: -3.473069429397583, 974: -3.699326753616333}
     - {1813: -2.8570070266723633, 693: -3.1616830825805664, 533: -3.1712188720703125, 889: -3.4943904876708984, 225: -3.4954967498779297}
 from_stock: [decode, long]
-fired: [recurrent, denseffn, lmhead, qkv, qkrope, attn, oproj, matvec, b_recurrent, b_denseffn, b_qkv, b_qkrope, b_attn, b_oproj, b_matmul, p_denseffn, p_qkv, p_qkrope, p_oproj, p_matmul, x_qkrope, rows]
+fired: [recurrent, denseffn, lmhead, qkv, qkrope, attn, oproj, matvec, b_recurrent, b_denseffn, b_qkv, b_qkrope, b_attn, b_oproj, b_matmul, p_denseffn, p_qkv, p_qkrope, p_attn, p_oproj, p_matmul, x_qkrope,
+  rows]
 server: {build: b0-f5e6915c2, slots: '1', context: '2048', parameters: '13801910', weight_bytes: '8915736'}
 setup: {model_sha256: 2e9e44a74d23172d228e26bd115f7c1b913959435594e118b0ceda3db8e89164, host: f5e6915c2, build: 'CUDA : ARCHS = 900 | USE_GRAPHS = 1 | FA_QUANTS = q4_0-q4_0,q8_0-q8_0,f16-f16,bf16-bf16,f8_e4m3-f8_e4m3
     | NATIVE_FP8 = 1', server_flags: -ngl 99 -fa on -c 2048 -b 2048 -ub 512 -np 1 -t 1, variables: none, device: NVIDIA H100 80GB HBM3, cuda: '13.0'}

@@ -79,7 +79,7 @@ answers:
     - {575: -3.091831684112549, 692: -3.7100086212158203, 729: -3.7135276794433594, 1238: -3.7505598068237305, 968: -3.958467960357666}
 from_stock: [decode, long]
 fired: [recurrent, moeffn, router, lmhead, qkv, qkrope, attn, oproj, matvec, b_recurrent, b_moeffn, b_router, b_qkv, b_qkrope, b_attn, b_oproj, b_matmul, p_recurrent, p_moeffn, p_router, p_qkv, p_qkrope,
-  p_oproj, p_matmul, rows]
+  p_attn, p_oproj, p_matmul, rows]
 server: {build: b0-f5e6915c2, slots: '1', context: '2048', parameters: '62226610', weight_bytes: '40100552'}
 setup: {model_sha256: f10e09fb2b97b04d8c9e129a36e285f67bf289b12f0c10bfb95623254343065d, host: f5e6915c2, build: 'CUDA : ARCHS = 900 | USE_GRAPHS = 1 | FA_QUANTS = q4_0-q4_0,q8_0-q8_0,f16-f16,bf16-bf16,f8_e4m3-f8_e4m3
     | NATIVE_FP8 = 1', server_flags: -ngl 99 -fa on -c 2048 -b 2048 -ub 512 -np 1 -t 1, variables: none, device: NVIDIA H100 80GB HBM3, cuda: '13.0'}

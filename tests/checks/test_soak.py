@@ -8,8 +8,10 @@ from itertools import islice
 import pytest
 
 from ggml_flashrt.checks.soak.memory import Gauge
-from ggml_flashrt.checks.soak.traffic import Traffic, rounds
+from ggml_flashrt.checks.soak.traffic import Traffic, read_corpus, rounds
 from ggml_flashrt.errors import UserError
+from ggml_flashrt.host.rig import Rig
+from ggml_flashrt.host.server import request_json, running_server
 from ggml_flashrt.host.tools import prepend_path
 from ggml_flashrt.models.synth import synthesize
 from kit.drafting import SMALL_HYBRID, drafters
@@ -126,6 +128,16 @@ def test_traffic_is_mixed_and_follows_from_the_seed():
     requests = [request for each in plan(0, 0) for request in each]
     assert len(Counter((request.chat, request.stream, request.temperature) for request in requests)) == 8
     assert {len(request.prompt).bit_length() for request in requests} == set(range(2, 14))
+
+
+def test_any_passage_has_about_as_many_tokens_as_pieces(host, tiny_model):
+    """A longer one would fill its slot, and its answer would end early."""
+    environment = Rig(host).environment(host.flashrt, {})
+    with running_server(host.flashrt, ["-m", tiny_model("llama"), "-c", "256"], environment) as server:
+        corpus = read_corpus(server.url)
+        passages = ("".join(corpus[start : start + 2048]) for start in range(0, len(corpus) - 2048, 2048))
+        sizes = [len(request_json(f"{server.url}/tokenize", {"content": text})["tokens"]) for text in passages]
+    assert len(sizes) > 20 and all(abs(size - 2048) <= 32 for size in sizes), sizes
 
 
 def test_the_gauge_reads_the_servers_rows_or_else_the_whole_gpus(nvidia_smi):

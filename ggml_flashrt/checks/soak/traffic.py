@@ -39,10 +39,15 @@ class Request:
 
 
 def read_corpus(url: str) -> list[str]:
-    """The built-in text, cut into the server's tokens. Tokens that are part of a character are left out."""
-    body = {"content": mixed_text()[:CORPUS_CHARACTERS], "with_pieces": True}
-    pieces = (token["piece"] for token in request_json(f"{url}/tokenize", body)["tokens"])
-    return [piece for piece in pieces if isinstance(piece, str)]
+    """The built-in text, cut into the server's tokens.
+
+    Those that are part of a character are left out. They come as bytes or as their names, and a name is several tokens.
+    """
+    text = mixed_text()[:CORPUS_CHARACTERS]
+    tokens = request_json(f"{url}/tokenize", {"content": text, "with_pieces": True})["tokens"]
+    pieces = [token["piece"] for token in tokens if isinstance(token["piece"], str)]
+    whole = {piece for piece in set(pieces) if piece in text}
+    return [piece for piece in pieces if piece in whole]
 
 
 def rounds(traffic: Traffic, corpus: Sequence[str], client: int) -> Iterator[list[Request]]:
