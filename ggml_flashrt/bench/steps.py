@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -30,25 +31,21 @@ def steps_sweep(widths: Sequence[int], depth: int) -> Sweep:
         return [(Point(f"Steps at depth {depth:,}", "tokens", width, width, 1, record["depth"]), record["speed"])]
 
     options = ("batched-bench", "--sweep", "steps", "--widths", ",".join(map(str, widths)), "--step-depth", str(depth))
-    return Sweep("ggml-flashrt", options, len(widths), read, in_process=_Steps(tuple(widths), depth))
+    return Sweep("ggml-flashrt", options, len(widths), read, in_process=partial(_time_widths, widths, depth))
 
 
-class _Steps:
-    def __init__(self, widths: Sequence[int], depth: int) -> None:
-        self._counts = [(width, 48 if width <= 16 else 8) for width in widths]
-        self._depth = depth
-
-    def __call__(self, path: Path, cache: KvCache, build: Path) -> list[Record]:
-        """The widths run in turn, each after the tokens of the one before."""
-        batch = max(UBATCH, *(width for width, _count in self._counts))
-        cells = self._depth + sum(width * (WARM_UPS + count) for width, count in self._counts)
-        sizes = {"n_ctx": max(cells, batch), "n_batch": batch, "n_ubatch": batch}
-        with load_model(load_binding(build), path) as model, model.context(**sizes, **cache.settings) as context:
-            for start in range(0, self._depth, batch):
-                time_step(model, context, min(batch, self._depth - start))
-            records = []
-            for width, count in self._counts:
-                seconds = sum([time_step(model, context, width) for _ in range(WARM_UPS + count)][WARM_UPS:])
-                depth = context.positions[0] - width * count // 2
-                records.append({"width": width, "depth": depth, "speed": width * count / seconds})
-            return records
+def _time_widths(widths: Sequence[int], depth: int, path: Path, cache: KvCache, build: Path) -> list[Record]:
+    """The widths run in turn, each after the tokens of the one before."""
+    counts = [(width, 48 if width <= 16 else 8) for width in widths]
+    batch = max(UBATCH, *widths)
+    cells = depth + sum(width * (WARM_UPS + count) for width, count in counts)
+    sizes = {"n_ctx": max(cells, batch), "n_batch": batch, "n_ubatch": batch}
+    with load_model(load_binding(build), path) as model, model.context(**sizes, **cache.settings) as context:
+        for start in range(0, depth, batch):
+            time_step(model, context, min(batch, depth - start))
+        records = []
+        for width, count in counts:
+            seconds = sum([time_step(model, context, width) for _ in range(WARM_UPS + count)][WARM_UPS:])
+            middle = context.positions[0] - width * count // 2
+            records.append({"width": width, "depth": middle, "speed": width * count / seconds})
+        return records
