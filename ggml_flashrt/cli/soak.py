@@ -12,7 +12,6 @@ from ggml_flashrt.checks.soak.verdict import find_problems, format_memory, forma
 from ggml_flashrt.cli.entry import conclude
 from ggml_flashrt.cli.options import NO_GPU, PATH, CheckOptions, check_options, server_flags_argument
 from ggml_flashrt.errors import UserError
-from ggml_flashrt.host.rig import describe_exit
 from ggml_flashrt.host.server import gpu_flags, running_server
 from ggml_flashrt.host.stats import STATS_ON, fire_counts, format_counts
 from ggml_flashrt.models.inspect import check_model
@@ -72,7 +71,7 @@ def soak(
     memory = gauge.summarize(warm_up.readings, tally.readings) if gauge and finished else None
     problems = list(find_problems(warm_up, tally, memory, slack, require_drafts))
     if server.status != 0:
-        problems.append(f"the server ended badly: {describe_exit(server.status, server.log)}")
+        problems.append(f"the server ended badly: {server.ending}")
     fired = fire_counts(server.log)
     click.echo(f"\n{format_tally('Warm-up', warm_up)}\n{format_tally('Soak', tally)}")
     click.echo(f"Fired: {format_counts(fired)}" if devices else NO_GPU)

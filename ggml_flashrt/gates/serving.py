@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.gates.protocols import ServerFailure
-from ggml_flashrt.host.rig import Rig, describe_exit
+from ggml_flashrt.host.rig import Rig
 from ggml_flashrt.host.server import Server, running_server
 from ggml_flashrt.host.stats import STATS_ON
 from ggml_flashrt.host.tools import Command
@@ -36,4 +36,4 @@ def gate_server(rig: Rig, build: Path, flags: Command, switches: Mapping[str, st
 
 
 def _ending(build: Path, server: Server) -> str:
-    return f"the {build.name} server ended badly: {describe_exit(server.status, server.log)}"
+    return f"the {build.name} server ended badly: {server.ending}"

@@ -18,7 +18,9 @@ from ggml_flashrt.host.rig import describe_exit
 from ggml_flashrt.host.tools import Command, failure
 
 LISTENING = re.compile(r"listening on (http://127\.0\.0\.1:\d+)\s")
+SCHEDULING = re.compile(r"^(?:State|\w+_ctxt_switches):\s*(\w+)", re.MULTILINE)  # in a thread's status, under /proc
 START_SECONDS = 600
+REST_SECONDS = 3
 STOP_SECONDS = 30
 SILENCE_SECONDS = 1800  # a long prompt on a CPU sends nothing for many minutes
 POLL_SECONDS = 0.02
@@ -37,11 +39,19 @@ class Server:
         self.url = ""
         self.pid = pid
         self.status = 0  # its exit status, once it has stopped
+        self.hung = False
         self._log: Path | str = log
 
     @property
     def log(self) -> str:
         return self._log if isinstance(self._log, str) else self._log.read_text(errors="replace")
+
+    @property
+    def ending(self) -> str:
+        """How and why it ended badly."""
+        if self.hung:
+            return f"it was still running {STOP_SECONDS:g} s after SIGTERM, and was killed"
+        return describe_exit(self.status, self.log)
 
     def keep_log(self) -> None:
         self._log = self.log
@@ -49,7 +59,7 @@ class Server:
     def require_clean_exit(self) -> None:
         """Once it has stopped. A crash at shutdown comes after every answer, so nothing else shows it."""
         if self.status != 0:
-            raise UserError(f"the server ended badly: {describe_exit(self.status, self.log)}; -v shows its log.")
+            raise UserError(f"the server ended badly: {self.ending}; -v shows its log.")
 
 
 @contextmanager
@@ -68,7 +78,7 @@ def running_server(
             server.url = _wait_for_health(process, server, f"{build.name}'s llama-server", start_seconds)
             yield server
         finally:
-            _stop(process)
+            server.hung = not stop_server(process)
             server.status = process.returncode
             server.keep_log()
 
@@ -109,11 +119,34 @@ def _wait_for_health(process: subprocess.Popen[bytes], server: Server, name: str
     raise failure(f"{name} did not start", server.log, "check the model and the server's flags")
 
 
-def _stop(process: subprocess.Popen[bytes]) -> None:
-    """Ask first, because the overlay prints its statistics at teardown."""
-    process.terminate()
+def stop_server(process: subprocess.Popen[Any]) -> bool:
+    """Ask first, because the overlay prints its statistics at teardown. False if it had to be killed."""
+    try:
+        _wait_for_rest(process)
+    finally:
+        process.terminate()
     try:
         process.wait(STOP_SECONDS)
     except subprocess.TimeoutExpired:
         process.kill()
         process.wait()
+        return False
+    return True
+
+
+def _wait_for_rest(process: subprocess.Popen[Any]) -> None:
+    """Wait until every thread has slept through a poll, which is when llama-server takes a signal safely.
+
+    Its handler locks the task queue, so it deadlocks if it interrupts a thread that holds the lock, as one does just
+    after an answer. A signal that comes between "listening" and the start of its loop is forgotten.
+    """
+    deadline = time.monotonic() + REST_SECONDS
+    before = None
+    while process.poll() is None and time.monotonic() < deadline:
+        with suppress(FileNotFoundError, ProcessLookupError):  # a thread has just ended
+            threads = Path(f"/proc/{process.pid}/task").iterdir()
+            now = [SCHEDULING.findall((thread / "status").read_text()) for thread in threads]
+            if now == before and all(state == "S" for state, *_ in now):
+                return
+            before = now
+        time.sleep(POLL_SECONDS)

@@ -88,7 +88,7 @@ def test_a_later_failure_keeps_a_finished_sweep(run, builds_with, tiny_model, tm
 DIES_AT_SHUTDOWN = """
 import signal, subprocess
 server = subprocess.Popen([real, *sys.argv[1:]])
-signal.signal(signal.SIGTERM, lambda *_: server.terminate())
+signal.signal(signal.SIGTERM, lambda *_: server.kill())
 server.wait()
 sys.exit("error: planted")
 """

@@ -15,12 +15,11 @@ import os, sys, click
 from pathlib import Path
 from ggml_flashrt.cli.entry import run
 from ggml_flashrt.files import atomic_output
-from ggml_flashrt.host.server import request_json, running_server
+from ggml_flashrt.host.server import running_server
 
 @click.command()
 def work():
     with atomic_output(Path("out")), running_server(Path(BUILD), FLAGS, os.environ) as server:
-        request_json(f"{server.url}/completion", {"prompt": [5], "n_predict": 1})  # until then it can miss a signal
         try:
             print(server.pid, flush=True)
             input()
