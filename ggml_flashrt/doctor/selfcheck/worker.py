@@ -83,19 +83,15 @@ def run_subjects(build: Path, folder: Path, level: str, subjects: Sequence[Subje
     builds = Builds(build.parent)
     probe = Probe(builds.probe)
     llama = load_binding(build)
-    traces = []
+    results: list[Any] = []
     for subject in subjects:
         signal.alarm(HANG_SECONDS)
         print(f"\n{MARK}{subject}", file=sys.stderr, flush=True)
-        added = [switch for switch in subject.switches if switch not in os.environ]
-        os.environ.update(dict.fromkeys(added, "1"))
+        switches = {switch: os.environ.get(switch, "1") for switch in subject.switches}
         path = model_path(folder, subject.preset)
-        with load_model(llama, path) as model:
-            exact = level == "exact"
-            if exact or not subject.prefill:
-                traces.append(
-                    trace_exact(model, probe, path, subject) if exact else check_batches(model, probe, subject)
-                )
-        for switch in added:
-            del os.environ[switch]
-    return traces
+        with patch.dict(os.environ, switches), load_model(llama, path) as model:
+            if level == "exact":
+                results.append(trace_exact(model, probe, path, subject))
+            elif not subject.prefill:
+                results.append(check_batches(model, probe, subject))
+    return results
