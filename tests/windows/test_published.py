@@ -72,6 +72,13 @@ def test_dense_bf16_keeps_its_window_in_any_batch(match, gpu, tokens):
     assert form("lmhead", tokens) in match(PUBLISHED["qwen3-30b"], tokens, gpu=gpu).counts()
 
 
+@pytest.mark.parametrize(("most", "taken"), [("", True), ("128", True), ("129", False)])
+def test_a_switch_keeps_bf16_for_the_matmul_of_the_quantized_formats(match, monkeypatch, most, taken):
+    """Off Hopper that matmul has no prefill by default, so a head that is kept from cuBLAS loses its window."""
+    monkeypatch.setenv("FRT_BF16_MAX_TOKENS", most)
+    assert ("p_lmhead" in match(PUBLISHED["qwen3-30b"], 129, gpu=Gpu(89, 128, 99 << 10)).counts()) == taken
+
+
 @each_form
 @pytest.mark.parametrize("size", [32, 96, 192])
 def test_no_attention_window_takes_a_head_size_that_it_lacks(match, size, tokens):
