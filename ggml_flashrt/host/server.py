@@ -135,7 +135,7 @@ def stop_server(process: subprocess.Popen[Any]) -> bool:
 
 
 def _wait_for_rest(process: subprocess.Popen[Any]) -> None:
-    """Wait until every thread has slept through a poll, which is when llama-server takes a signal safely.
+    """Wait until every thread has slept through a poll, which is when stock's server takes a signal safely.
 
     Its handler locks the task queue, so it deadlocks if it interrupts a thread that holds the lock, as one does just
     after an answer. A signal that comes between "listening" and the start of its loop is forgotten.

@@ -75,3 +75,12 @@ def test_a_required_gpu_must_be_there_and_in_use(command, overlay, flags):
     environment = os.environ | variables | {REQUIRE_GPU: "1"}
     done = subprocess.run([*command, *(flags or [])], env=environment, capture_output=True, text=True, timeout=120)
     assert done.returncode == 2 and "no CUDA GPU would be used" in done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(("moment", "router"), [("start", False), ("lock", False), ("start", True)])
+def test_a_signal_stops_it_whenever_it_comes(command, compile_library, tmp_path, moment, router):
+    sender = compile_library(Path(__file__).with_name("untimely_signal.c"), tmp_path / "sender.so", "-ldl")
+    environment = os.environ | {"LD_PRELOAD": str(sender), "SIGNAL_AT": moment}
+    line = [command[0], "--port", "0"] if router else command
+    done = subprocess.run(line, env=environment, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0 and "cleaning up before exit" in done.stdout + done.stderr
