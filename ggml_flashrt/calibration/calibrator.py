@@ -127,8 +127,7 @@ class Calibrator(BaseCalibrator[Sample]):
         self.is_quantized = bool(self._model.quantized_types)
 
     def _prepare(self, samples: Iterable[Sample] | None, limit: int, held_out: Iterable[Sample] | None) -> Job:
-        source = stratified_samples([mixed_text()], 1, self._length) if samples is None else samples
-        taken = take_samples(source, limit)
+        taken = take_samples(built_in_samples(self._length) if samples is None else samples, limit)
         if held_out is None:
             held_out = stratified_samples([mixed_text()], HELD_OUT_SAMPLES, self._length, excluded=taken)
         unseen = take_samples(held_out, MAX_SAMPLES, "held-out sample")
@@ -140,6 +139,10 @@ class Calibrator(BaseCalibrator[Sample]):
 
         reference_hash = store.checkpoint_hash(self._reference) if self._reference else None
         return Job(len(taken), store.json_hash(taken), store.json_hash(unseen), run, reference_hash)
+
+
+def built_in_samples(sequence_length: int) -> list[str]:
+    return stratified_samples([mixed_text()], 1, sequence_length)
 
 
 def _check_reference(path: Path, model: Model) -> Model:

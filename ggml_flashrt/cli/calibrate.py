@@ -1,10 +1,19 @@
 """The command that finds static FP8 scales."""
 
+import sys
 from pathlib import Path
 
 import click
 
-from ggml_flashrt.calibration.calibrator import HELD_OUT_SAMPLES, MAX_SAMPLES, PERCENTILE, SEQUENCE_LENGTH, Calibrator
+from ggml_flashrt.calibration.calibrator import (
+    HELD_OUT_SAMPLES,
+    MAX_SAMPLES,
+    PERCENTILE,
+    SEQUENCE_LENGTH,
+    Calibrator,
+    built_in_samples,
+)
+from ggml_flashrt.calibration.first_prompt import calibrate_on_prompt
 from ggml_flashrt.calibration.report import report_lines, shortfalls
 from ggml_flashrt.calibration.samples import read_documents, stratified_samples
 from ggml_flashrt.calibration.spec import format_spec
@@ -95,7 +104,7 @@ def calibrate(
     """
     calibrator = Calibrator(model, sequence_length, folder, request, reference=reference)
     documents = _documents(files)
-    pieces = stratified_samples(documents or [mixed_text()], samples if files else 1, sequence_length)
+    pieces = stratified_samples(documents, samples, sequence_length) if files else built_in_samples(sequence_length)
     source = ", ".join(map(str, held_out_files or files))
     unseen = stratified_samples(_documents(held_out_files) or documents, held_out_samples, sequence_length, pieces)
     if not unseen:
@@ -116,6 +125,14 @@ def calibrate(
         click.echo("This model is quantized already. For the whole loss, give its 16-bit original as --reference.")
     for warning in shortfalls(calibration):
         notice(f"Warning: {warning}")
+
+
+@click.command(hidden=True)
+@click.argument("model", type=PATH)
+@click.argument("ubatch", type=POSITIVE)
+def calibrate_first_prompt(model: Path, ubatch: int) -> None:
+    """What the server of `serve --fp8-first-prompt` runs, with the prompt's token ids as input, one a line."""
+    calibrate_on_prompt(model, ubatch, [int(line) for line in sys.stdin])
 
 
 def _documents(files: tuple[Path, ...]) -> list[str]:

@@ -37,6 +37,7 @@ def fp8_options(command: Callback) -> Callback:
 @click.option("--require-gpu", is_flag=True, help=f"Refuse to start without a working GPU, as {REQUIRE_GPU}=1 does.")
 @click.option("--no-self-check", is_flag=True, help="Run no self-check, and use no result of an earlier one.")
 @fp8_options
+@click.option("--fp8-first-prompt", is_flag=True, help="As --fp8, and calibrate again on the first real prompt.")
 @build_options
 def serve(
     request: BuildRequest,
@@ -45,6 +46,7 @@ def serve(
     fp8: bool,
     fp8_calibration: Path | None,
     require_gpu: bool = False,
+    fp8_first_prompt: bool = False,
 ) -> None:
     """Become the patched llama-server, after building what is missing.
 
@@ -62,7 +64,7 @@ def serve(
         require_free_port(as_flags(settings, "--host", "--port", "--reuse-port"), {})
     path = local_path(settings)
     model = outline(path) if path else None
-    in_fp8 = Fp8(path, fp8_calibration) if fp8 or fp8_calibration else None
+    in_fp8 = Fp8(path, fp8_calibration, fp8_first_prompt) if fp8 or fp8_calibration or fp8_first_prompt else None
     if require_gpu and not installed_gpus():  # before a build for the CPU would begin
         raise no_gpu("NVIDIA's driver finds none")
 

@@ -8,6 +8,7 @@ import pytest
 
 from ggml_flashrt.calibration import serving, store
 from ggml_flashrt.calibration.calibrator import Calibrator
+from ggml_flashrt.calibration.first_prompt import MOST_PIECES, calibrate_on_prompt
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.models.inspect import check_model
 from ggml_flashrt.serving.defaults import served_ubatch
@@ -81,3 +82,28 @@ def test_another_models_calibration_or_a_damaged_one_is_refused_in_one_line(cali
 def test_without_hopper_it_is_refused(model):
     with pytest.raises(UserError, match="need a Hopper GPU"):
         serving.fp8_switches(None, SimpleNamespace(on_hopper=False), check_model(model), None)
+
+
+def test_a_first_prompt_widens_the_built_in_scales_and_narrows_none(model, folder):
+    calibrator = Calibrator(model, 16)
+    alone = calibrator.calibrate([[300] * 16]).activation_scales
+    before = calibrator.calibrate().activation_scales
+    assert {alone[name] < scale for name, scale in before.items()} == {True, False}
+    calibrate_on_prompt(model, 16, [300] * 400)
+    after = store.read(calibrator.path)
+    assert after.key.samples == 1 + MOST_PIECES
+    assert after.activation_scales == {name: max(alone[name], scale) for name, scale in before.items()}
+
+
+def test_a_first_prompt_never_replaces_scales_from_the_users_text(calibrate, model):
+    path = calibrate(16)
+    before = path.read_bytes()
+    asked = Fp8(model, None, first_prompt=True)
+    assert asked.switches(None, HOPPER, {"--ubatch-size": "16"}) == {"FRT_FP8": str(path)}
+    calibrate_on_prompt(model, 16, range(300, 700))
+    assert path.read_bytes() == before
+
+
+def test_a_first_prompt_and_a_named_calibration_are_refused_together(model, run):
+    done = run("ggml-flashrt", "serve", "-m", model, "--fp8-first-prompt", "--fp8-calibration", "scales.json")
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1) and "makes its own scales" in done.stderr
