@@ -12,8 +12,8 @@ from ggml_flashrt.calibration.samples import spread
 from ggml_flashrt.console import notice
 from ggml_flashrt.host.build import PREBUILT_VARIABLE
 from ggml_flashrt.host.builds import Builds
+from ggml_flashrt.host.rig import ON_FIRST_PROMPT
 
-HOOK = "GGML_FLASHRT_ON_FIRST_PROMPT"
 MOST_PIECES = 8
 
 
@@ -26,7 +26,7 @@ def hook_switches(builds: Builds, model: Path, path: Path, ubatch: int) -> dict[
     notice("After the first prompt of over 128 tokens, the server will pause once to calibrate on it.")
     program = [sys.executable, "-P", "-m", "ggml_flashrt", "calibrate-first-prompt", str(model.absolute()), str(ubatch)]
     # Naming the builds keeps a waiting server from compiling the programs that `serve` left out.
-    return {HOOK: shlex.join(["env", f"{PREBUILT_VARIABLE}={builds.root}", *program])}
+    return {ON_FIRST_PROMPT: shlex.join(["env", f"{PREBUILT_VARIABLE}={builds.root}", *program])}
 
 
 def calibrate_on_prompt(model: Path, ubatch: int, prompt: Sequence[int]) -> None:

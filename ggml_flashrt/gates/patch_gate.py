@@ -3,17 +3,18 @@
 It needs no golden, since both servers run now, and with the exact windows alone.
 """
 
+import shlex
 import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from ggml_flashrt.gates.catalog import opt_in_switches
-from ggml_flashrt.gates.patch_requests import ADDITIONS, PADDING, REQUESTS, SLOTS
+from ggml_flashrt.gates.patch_requests import ADDITIONS, AT_SHUTDOWN, PADDING, PAUSE, REQUESTS, SLOTS, across_pause
 from ggml_flashrt.gates.protocols import LlamaServer, ServerFailure, exchange
 from ggml_flashrt.gates.serving import gate_server
 from ggml_flashrt.host.patches import host_patches
-from ggml_flashrt.host.rig import Rig
+from ggml_flashrt.host.rig import ON_FIRST_PROMPT, Rig
 from ggml_flashrt.host.server import gpu_flags
 from ggml_flashrt.models.presets import PRESETS
 from ggml_flashrt.models.published import ALL_PRESETS
@@ -40,6 +41,8 @@ SERVERS = {
 GPU_SERVERS = {"a layer's experts on the CPU": (WINDOWED, f"--n-cpu-moe {WINDOWED.dense_layers + 1} --no-repack")}
 # Stock may abort on these, so they get only the additions.
 OWN_SERVERS = {"recurrent layers, with drafts in several slots": (HYBRID, f"-kvu {DRAFTS}")}
+# A pause drops the prompt cache, on which other requests count.
+PAUSED_SERVERS = {"a pause after the first prompt": (HYBRID, f"-np 1 {DRAFTS}")}
 FLAGS = (*gpu_flags(SLOTS * 4 * PADDING), "-np", str(SLOTS), "-b", "512", "-ub", "96", "-t", "1")
 
 
@@ -50,17 +53,22 @@ def patch_numbers() -> list[str]:
 def unreached(has_gpu: bool) -> list[str]:
     """The numbers of the patches whose code this gate does not run."""
     reached = {number for request in REQUESTS for number in request.patches + request.gpu_patches * has_gpu}
-    return [number for number in patch_numbers() if number not in reached and number not in ADDITIONS]
+    return [number for number in patch_numbers() if number not in {*reached, *ADDITIONS, AT_SHUTDOWN, PAUSE}]
 
 
 def check_patches(rig: Rig, seconds: float) -> Iterator[str]:
+    servers = SERVERS | (GPU_SERVERS if rig.builds.devices else {}) | OWN_SERVERS | PAUSED_SERVERS
     with tempfile.TemporaryDirectory() as folder:
-        for name, (preset, flags) in (SERVERS | (GPU_SERVERS if rig.builds.devices else {}) | OWN_SERVERS).items():
+        for name, (preset, flags) in servers.items():
             model = Path(folder, f"{preset.family}.gguf")
             if not model.exists():
                 synthesize(preset, model)
+            line = ["-m", str(model), *FLAGS, *flags.split()]
             try:
-                problems = _compare(rig, ["-m", str(model), *FLAGS, *flags.split()], seconds, name not in OWN_SERVERS)
+                if name in PAUSED_SERVERS:
+                    problems = _pause(rig, line, seconds, Path(folder, "first-prompt"))
+                else:
+                    problems = _compare(rig, line, seconds, name not in OWN_SERVERS)
             except ServerFailure as failure:
                 problems = [str(failure)]
             yield from (f"{name}: {problem}" for problem in problems)
@@ -83,6 +91,12 @@ def _compare(rig: Rig, flags: list[str], seconds: float, with_stock: bool) -> li
             with exchange(client.url, seconds):
                 problems += (f"{problem}; see patch {number}" for problem in ADDITIONS[number](client))
     return problems
+
+
+def _pause(rig: Rig, flags: list[str], seconds: float, seen: Path) -> list[str]:
+    hook = {ON_FIRST_PROMPT: f"cat >{shlex.quote(str(seen))}"}
+    with gate_server(rig, rig.builds.flashrt, flags, hook) as server, exchange(server.url, seconds):
+        return [f"{problem}; see patch {PAUSE}" for problem in across_pause(LlamaServer(server.url, seconds), seen)]
 
 
 def _answers(client: LlamaServer) -> list[object]:

@@ -1,12 +1,15 @@
 """Requests that take a server through each host patch. Each function returns what must not depend on the build."""
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 from random import Random
 from typing import Any
 
 from ggml_flashrt.gates.protocols import LlamaServer, ServerFailure, fixed_prompt
+from ggml_flashrt.host.server import POLL_SECONDS
 
 SLOTS = 4  # the fewest that sample on several threads
 PADDING = 256  # the cache grows by this many cells
@@ -115,3 +118,18 @@ def _rollbacks(server: LlamaServer) -> Iterator[str]:
 
 # What stock cannot do. Each is sent to FlashRT alone, and yields problems.
 ADDITIONS = {"0015": _backend_samplers, "0016": _reports_overlay, "0024": _rollbacks}
+AT_SHUTDOWN = "0025"  # a signal ends each of the gate's servers
+PAUSE = "0026"
+
+
+def across_pause(server: LlamaServer, seen: Path) -> Iterator[str]:
+    """The server's command for its first prompt copies its input to `seen`."""
+    prompt = fixed_prompt(PADDING)
+    before = _complete(server, prompt, **LOGITS)
+    deadline = time.monotonic() + server.seconds / 2
+    while not seen.exists() and time.monotonic() < deadline:
+        time.sleep(POLL_SECONDS)
+    if _complete(server, prompt, **LOGITS) != before:
+        yield "the same request is answered otherwise once the model has been loaded again"
+    if not seen.exists() or seen.read_text().split() != list(map(str, prompt)):
+        yield "the command did not get the first prompt"

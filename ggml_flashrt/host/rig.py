@@ -22,6 +22,7 @@ INVARIANT = "GGML_FLASHRT_INVARIANT"
 STAND_IN = "GGML_FLASHRT_AS"
 MMA_PREFILL = "GGML_FLASHRT_MMA_PREFILL"
 OFF_LIST = "GGML_FLASHRT_OFF"
+ON_FIRST_PROMPT = "GGML_FLASHRT_ON_FIRST_PROMPT"
 OVER_FP4 = "GGML_FLASHRT_OVER_FP4"
 AS_IF_TIMED = {OVER_FP4: "1"}  # for a check that must reach the windows which wait for a timing
 # The overlay's switches, and the variables that stand in for the flags of the host's programs.

@@ -1,5 +1,7 @@
 """The e2e gate of the host patches, with faults planted in the real server."""
 
+import os
+
 import pytest
 
 from ggml_flashrt import layout
@@ -26,6 +28,14 @@ def test_without_its_patch_a_rollback_of_several_slots_is_red(host, monkeypatch)
     monkeypatch.setattr(patch_gate, "GPU_SERVERS", {})
     (problem,) = check_patches(Rig(host, {DISABLE_ALL: "1"}), 600)
     assert "failed to remove sequence" in problem
+
+
+def test_a_command_that_misses_the_first_prompt_is_red(host, monkeypatch, tmp_path, write_program):
+    for servers in ("SERVERS", "GPU_SERVERS", "OWN_SERVERS"):
+        monkeypatch.setattr(patch_gate, servers, {})
+    write_program(tmp_path / "cat", "print(*sys.stdin.read().split()[1:])")
+    (problem,) = check_patches(Rig(host, {"PATH": f"{tmp_path}:{os.environ['PATH']}"}), 600)
+    assert problem.endswith("the command did not get the first prompt; see patch 0026")
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import pytest
 
 from ggml_flashrt.calibration import store
 from ggml_flashrt.calibration.calibrator import Calibrator
-from ggml_flashrt.calibration.first_prompt import HOOK
+from ggml_flashrt.host.rig import ON_FIRST_PROMPT
 from ggml_flashrt.host.server import open_request, request_json, running_server
 
 LONG = list(range(300, 429))
@@ -61,7 +61,7 @@ def gate(tmp_path):
 def hooked(host, tiny_model):
     def start(command, family="llama", *flags):
         line = ["-m", tiny_model(family), "-c", "2048", "-t", "1", *flags]
-        return running_server(host.flashrt, line, os.environ | {HOOK: command})
+        return running_server(host.flashrt, line, os.environ | {ON_FIRST_PROMPT: command})
 
     return start
 
