@@ -7,11 +7,12 @@ from pathlib import Path
 
 from ggml_flashrt.calibration import store
 from ggml_flashrt.calibration.calibrator import Calibrator, built_in_samples
-from ggml_flashrt.calibration.report import shortfalls
+from ggml_flashrt.calibration.report import warn_of_shortfalls
 from ggml_flashrt.calibration.samples import spread
 from ggml_flashrt.console import notice
 from ggml_flashrt.host.build import PREBUILT_VARIABLE
 from ggml_flashrt.host.builds import Builds
+from ggml_flashrt.host.process import python_path
 from ggml_flashrt.host.rig import ON_FIRST_PROMPT
 
 MOST_PIECES = 8
@@ -26,7 +27,8 @@ def hook_switches(builds: Builds, model: Path, path: Path, ubatch: int) -> dict[
     notice("After the first prompt of over 128 tokens, the server will pause once to calibrate on it.")
     program = [sys.executable, "-P", "-m", "ggml_flashrt", "calibrate-first-prompt", str(model.absolute()), str(ubatch)]
     # Naming the builds keeps a waiting server from compiling the programs that `serve` left out.
-    return {ON_FIRST_PROMPT: shlex.join(["env", f"{PREBUILT_VARIABLE}={builds.root}", *program])}
+    variables = {PREBUILT_VARIABLE: builds.root, **python_path()}
+    return {ON_FIRST_PROMPT: shlex.join(["env", *(f"{name}={value}" for name, value in variables.items()), *program])}
 
 
 def calibrate_on_prompt(model: Path, ubatch: int, prompt: Sequence[int]) -> None:
@@ -39,8 +41,7 @@ def calibrate_on_prompt(model: Path, ubatch: int, prompt: Sequence[int]) -> None
     starts = range(1, len(prompt), ubatch)
     # A model treats its first token apart, so each piece has the prompt's.
     pieces = [[prompt[0], *prompt[start : start + ubatch]] for start in spread(starts, min(len(starts), MOST_PIECES))]
-    for warning in shortfalls(calibrator.calibrate([*built_in_samples(ubatch), *pieces], percentile=100)):
-        notice(f"Warning: {warning}")
+    warn_of_shortfalls(calibrator.calibrate([*built_in_samples(ubatch), *pieces], percentile=100))
 
 
 def _from_users_data(path: Path) -> bool:

@@ -8,6 +8,7 @@ from tabulate import tabulate
 
 from ggml_flashrt.calibration import fidelity
 from ggml_flashrt.calibration.scales import BLOCK_WEIGHT, Calibration
+from ggml_flashrt.console import notice
 
 COMPARISONS = {
     fidelity.FP8_TO_MODEL: "FP8, against the model without it",
@@ -35,6 +36,11 @@ def shortfalls(calibration: Calibration) -> Iterator[str]:
         yield f"the cosine is below {fidelity.TARGET_COSINE}; try more samples, like the held-out ones, or --keep."
     if calibration.fp8_share < fidelity.TARGET_SHARE:
         yield f"under {fidelity.TARGET_SHARE:.0%} of the work is in FP8, so this model would gain less from it."
+
+
+def warn_of_shortfalls(calibration: Calibration) -> None:
+    for warning in shortfalls(calibration):
+        notice(f"Warning: {warning}")
 
 
 def _by_role(names: Sequence[str]) -> Iterator[str]:

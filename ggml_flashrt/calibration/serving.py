@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ggml_flashrt.calibration import store
 from ggml_flashrt.calibration.calibrator import SEQUENCE_LENGTH, Calibrator
-from ggml_flashrt.calibration.report import shortfalls
+from ggml_flashrt.calibration.report import warn_of_shortfalls
 from ggml_flashrt.calibration.scales import Calibration
 from ggml_flashrt.console import notice
 from ggml_flashrt.errors import UserError
@@ -52,6 +52,5 @@ def fp8_switches(
         f"FP8 prefill by {path}: {calibration.fp8_share:.0%} of the blocks' GEMM work, "
         f"from copies of weights that take {copied / 2**20:,.0f} MiB more GPU memory."
     )
-    for warning in shortfalls(calibration):
-        notice(f"Warning: {warning}")
+    warn_of_shortfalls(calibration)
     return {"FRT_FP8": str(path.absolute())}

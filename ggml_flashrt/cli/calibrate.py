@@ -14,12 +14,11 @@ from ggml_flashrt.calibration.calibrator import (
     built_in_samples,
 )
 from ggml_flashrt.calibration.first_prompt import calibrate_on_prompt
-from ggml_flashrt.calibration.report import report_lines, shortfalls
+from ggml_flashrt.calibration.report import report_lines, warn_of_shortfalls
 from ggml_flashrt.calibration.samples import read_documents, stratified_samples
 from ggml_flashrt.calibration.spec import format_spec
 from ggml_flashrt.calibration.store import DEFAULT_FOLDER, FOLDER_VARIABLE
 from ggml_flashrt.cli.options import PATH, POSITIVE, Callback, build_options
-from ggml_flashrt.console import notice
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.host.build import BuildRequest
 from ggml_flashrt.text import mixed_text
@@ -123,8 +122,7 @@ def calibrate(
         click.echo(line)
     if calibrator.is_quantized and reference is None:
         click.echo("This model is quantized already. For the whole loss, give its 16-bit original as --reference.")
-    for warning in shortfalls(calibration):
-        notice(f"Warning: {warning}")
+    warn_of_shortfalls(calibration)
 
 
 @click.command(hidden=True)

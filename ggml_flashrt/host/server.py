@@ -78,7 +78,7 @@ def running_server(
             server.url = _wait_for_health(process, server, f"{build.name}'s llama-server", start_seconds)
             yield server
         finally:
-            server.hung = not stop_server(process)
+            server.hung = not _stop(process)
             server.status = process.returncode
             server.keep_log()
 
@@ -119,7 +119,7 @@ def _wait_for_health(process: subprocess.Popen[bytes], server: Server, name: str
     raise failure(f"{name} did not start", server.log, "check the model and the server's flags")
 
 
-def stop_server(process: subprocess.Popen[Any]) -> bool:
+def _stop(process: subprocess.Popen[bytes]) -> bool:
     """Ask first, because the overlay prints its statistics at teardown. False if it had to be killed."""
     try:
         _wait_for_rest(process)
@@ -134,7 +134,7 @@ def stop_server(process: subprocess.Popen[Any]) -> bool:
     return True
 
 
-def _wait_for_rest(process: subprocess.Popen[Any]) -> None:
+def _wait_for_rest(process: subprocess.Popen[bytes]) -> None:
     """Wait until every thread has slept through a poll, which is when stock's server takes a signal safely.
 
     Its handler locks the task queue, so it deadlocks if it interrupts a thread that holds the lock, as one does just

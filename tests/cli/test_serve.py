@@ -9,7 +9,6 @@ import pytest
 
 from ggml_flashrt.errors import UserError
 from ggml_flashrt.host.port import DEFAULT_PORT, require_free_port
-from ggml_flashrt.host.server import stop_server
 from ggml_flashrt.models.inspect import check_model
 from ggml_flashrt.serving.defaults import UBATCH_VARIABLE, default_flags
 
@@ -26,8 +25,8 @@ def test_serve_becomes_llama_server_on_loopback(host, command_line, tiny_model):
             request = {"prompt": "Hello", "n_predict": 4, "ignore_eos": True, "temperature": 0}
             client.request("POST", "/completion", json.dumps(request))
             assert json.load(client.getresponse())["tokens_predicted"] == 4
-            stop_server(server)
-            assert server.returncode == 0
+            server.terminate()
+            assert server.wait(60) == 0
         finally:
             server.kill()
 

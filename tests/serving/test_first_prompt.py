@@ -46,7 +46,7 @@ class Gate:
 
     def __init__(self, folder):
         self.seen, self.reached, self.opened = (folder / name for name in ("seen", "reached", "opened"))
-        linger = "for i in $(seq 2400); do [ -e opened ] || sleep 0.05; done"
+        linger = "for i in $(seq 2400); do [ -e opened ] && break; sleep 0.05; done"
         self.command = f"cd {shlex.quote(str(folder))}; cat >>seen; touch reached; {linger}"
 
 
