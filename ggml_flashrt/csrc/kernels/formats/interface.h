@@ -5,6 +5,7 @@
 //
 //   kInput, kLaneValues     the form of the input row, and how many values those threads take in one turn
 //   dot(slice, unit, sums)  adds the unit-th such run of a slice to those threads' sums
+//   term(slice, unit, j)    what that adds to thread j's sum; only where kLaneThreads is 2
 //
 // For more tokens, it decodes weights to BF16 for the tensor cores, rounded as reference/weights.h says. A block of 64
 // is eight words: word 2g + h holds, as pairs, the values 16g + 4h + {0, 2}, {8, 10}, {1, 3} and {9, 11}.

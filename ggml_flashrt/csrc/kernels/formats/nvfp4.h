@@ -29,18 +29,26 @@ struct nvfp4 : Defaults {
     }
 
     // A thread of stock's takes half a block.
+    static __device__ __forceinline__ float half_dot(const Slice & slice, int unit, int half, float low_scale,
+                                                     float high_scale) {
+        const uint32_t * w = reinterpret_cast<const uint32_t *>(slice.weights + unit * kBlockBytes) + 1 + 4 * half;
+        const Quants x(slice, unit, half);
+        const float step = x.step * 128.0f; // for the small scales, and the doubled dot
+        return fmaf(high_scale * step, float(e2m1_dot(w[2], w[3], x.words + 4)),
+                    low_scale * step * float(e2m1_dot(w[0], w[1], x.words)));
+    }
+
     static __device__ __forceinline__ void dot(const Slice & slice, int unit, float (&sums)[4]) {
-        const uint32_t * words = reinterpret_cast<const uint32_t *>(slice.weights + unit * kBlockBytes);
-        const uint32_t codes = zero_nans(words[0]);
+        const uint32_t codes = zero_nans(read<uint32_t>(slice.weights + unit * kBlockBytes));
         const float2 even = small_scales(codes << 8), odd = small_scales(codes);
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-            const Quants x(slice, unit, half);
-            const uint32_t * w = words + 1 + 4 * half;
-            const float step = x.step * 128.0f; // for the small scales, and the doubled dot
-            sums[half] += fmaf((half ? odd.y : odd.x) * step, float(e2m1_dot(w[2], w[3], x.words + 4)),
-                               (half ? even.y : even.x) * step * float(e2m1_dot(w[0], w[1], x.words)));
-        }
+        sums[0] += half_dot(slice, unit, 0, even.x, odd.x);
+        sums[1] += half_dot(slice, unit, 1, even.y, odd.y);
+    }
+
+    static __device__ __forceinline__ float term(const Slice & slice, int unit, int thread) {
+        const uint32_t codes = zero_nans(read<uint32_t>(slice.weights + unit * kBlockBytes));
+        const float2 scales = small_scales(permute(codes, 0, thread ? 0x3424 : 0x1404));
+        return half_dot(slice, unit, thread, scales.x, scales.y);
     }
 
     // The scales of groups `odd` and `odd` + 2, without their signs, times 2^119.

@@ -23,6 +23,27 @@ public:
         }
     }
 
+    // The same sums, by a whole warp. Where half of its lanes would idle at the end, each lane takes one thread.
+    template <typename F>
+    __device__ __forceinline__ void add_evenly(const formats::Slice & slice, int values, int turn_units, int lanes) {
+        const int lane = threadIdx.x & (lanes - 1), units = values / F::kLaneValues;
+        const int rest = F::kLaneThreads == 2 && lanes == 32 && units % 32 <= 16 ? units % 32 : 0;
+        add<F>(slice, values - rest * F::kLaneValues, turn_units, lane);
+        if constexpr (F::kLaneThreads == 2) {
+            if (rest) {
+                const float own = F::term(slice, units - rest + min(lane % 16, rest - 1), lane / 16),
+                            other = from(own, 16);
+#pragma unroll
+                for (int i = 0; i < 2; ++i) {
+                    // Adding -0 changes no bit. With an `if`, the compiler indexes the sums, and moves them to memory.
+                    const bool adds = lane < rest && units / 32 % 2 == i;
+                    sums_[i][0] += adds ? own : -0.0f;
+                    sums_[i][1] += adds ? other : -0.0f;
+                }
+            }
+        }
+    }
+
     // The whole warp calls this, and starts anew. The first lane of each row gets its sum.
     template <typename F>
     __device__ __forceinline__ float finish(int lanes, bool half_sums) {

@@ -1,6 +1,8 @@
 #include "kernels/matvec/share.h"
 
 #include <algorithm>
+#include <climits>
+#include <numeric>
 
 namespace flashrt::one_token {
 namespace {
@@ -82,6 +84,34 @@ int cut_into_jobs(Part & part, int liked) {
     return std::min(part.run_rows, part.block_rows) * part.slice_bytes;
 }
 
+// The warps take the runs of all parts in turn, but each run of `apart_from` slices or more has a warp to itself.
+// Returns the most jobs that a warp has.
+int deal(Share & share, int apart_from) {
+    Part * const end = share.parts + share.count;
+    int taken = 0, lead = 0;
+    for (Part * part = share.parts; part != end; ++part) {
+        if (part->slices >= apart_from) {
+            part->deal = {taken, part->runs, 0, 1};
+            taken += part->runs;
+        }
+    }
+    if (taken >= kWarps) {
+        return INT_MAX;
+    }
+    for (Part * part = share.parts; part != end; ++part) {
+        if (const int warps = kWarps - taken; part->slices < apart_from) {
+            part->deal = {taken, warps, lead, part->runs / warps, part->runs % warps};
+            lead = (lead + part->runs) % warps;
+        }
+    }
+    int most = 0;
+    for (int warp = 0; warp < kWarps; ++warp) {
+        const auto add = [&](int jobs, const Part & part) { return jobs + part.deal.runs(warp) * part.slices; };
+        most = std::max(most, std::accumulate(share.parts, end, 0, add));
+    }
+    return most;
+}
+
 // Returns the bytes of shared memory, or zero if not even one stage fits.
 int stream(Share & share, const Device & device) {
     Part * const end = share.parts + share.count;
@@ -93,15 +123,19 @@ int stream(Share & share, const Device & device) {
     const Tuning::Ring ring = weight_bytes < tuning.long_block_bytes ? tuning.short_ring : tuning.long_ring;
     const int start = share.weights_offset + kJobListBytes, limit = device.shared_bytes;
     const int liked = (std::min(ring.shared_bytes, limit) - start) / kWarps; // for a warp
-    int runs = 0, slices = 1;
+    int slices = 1;
     for (Part * part = share.parts; part != end; ++part) {
-        const int job_bytes = cut_into_jobs(*part, std::min(ring.job_bytes, liked / 2 - kSlack));
+        // A job costs instructions, so one stage of whole rows is quicker than two of slices.
+        const int row_bytes = part->weights.row_bytes, half = std::min(ring.job_bytes, liked / 2 - kSlack);
+        const bool whole = row_bytes <= std::min(ring.job_bytes, liked - kSlack);
+        const int job_bytes = cut_into_jobs(*part, whole ? std::max(row_bytes, half) : half);
         share.stage_bytes = std::max<int>(share.stage_bytes, round_up(job_bytes, 16) + kSlack);
-        runs += part->runs;
         slices = std::max(slices, part->slices);
     }
-    share.stages = std::min({std::clamp(liked / share.stage_bytes, 2, kMostStages), ceil_div(runs, kWarps) * slices,
-                             (limit - start) / (kWarps * share.stage_bytes)});
+    // A few long rows among short ones, as of a small F32 matrix, would make their warps the last to finish.
+    const int jobs = deal(share, deal(share, slices) < deal(share, INT_MAX) ? slices : INT_MAX);
+    share.stages = std::min(
+        {std::clamp(liked / share.stage_bytes, 2, kMostStages), jobs, (limit - start) / (kWarps * share.stage_bytes)});
     return share.stages < 1 ? 0 : start + kWarps * share.stages * share.stage_bytes;
 }
 

@@ -15,6 +15,17 @@ namespace flashrt::one_token {
 constexpr int kMostParts = 4, kMostStages = 4;
 constexpr int kHeaderBytes = 1280, kJobListBytes = 256 * kWarps;
 
+// How a streamed part's runs go round the warps from `first` on. Warp `first + lead` takes run 0.
+struct Deal {
+    int first = 0, warps = kWarps, lead = 0;
+    int rounds = 0, left_over = 0;
+
+    constexpr int first_run(int warp) const { return warp - first - lead + (warp - first < lead ? warps : 0); }
+    constexpr int runs(int warp) const {
+        return warp < first || warp >= first + warps ? 0 : rounds + (first_run(warp) < left_over);
+    }
+};
+
 // One matrix, or the chosen experts of one.
 struct Part {
     Weights weights;
@@ -34,6 +45,7 @@ struct Part {
 
     // For a streamed one, whose long rows come in slices:
     int slices = 0, slice_values = 0, slice_bytes = 0, slice_input_bytes = 0;
+    Deal deal = {};
 };
 
 struct Share {

@@ -82,23 +82,21 @@ private:
         }
     }
 
-    // The warps take the runs of all parts in turn.
     __device__ __forceinline__ void list_jobs(int first, int count) {
         const int lane = threadIdx.x % 32;
         uint32_t p = 0, index = 0, first_run = 0; // of this lane's job: in its part, and this warp's first there
         jobs_ = dense_jobs_ = 0;
 #pragma unroll 1
-        for (int i = 0, runs = 0; i < share_.count; runs += share_.parts[i++].runs) {
+        for (int i = 0; i < share_.count; ++i) {
             const Part & part = share_.parts[i];
-            const uint32_t start = uint32_t(warp_ - runs) % kWarps;
             if (first + lane >= jobs_) {
-                p = i, index = first + lane - jobs_, first_run = start;
+                p = i, index = first + lane - jobs_, first_run = part.deal.first_run(warp_);
             }
-            jobs_ += (part.runs + kWarps - 1 - start) / kWarps * part.slices;
+            jobs_ += part.deal.runs(warp_) * part.slices;
             dense_jobs_ = part.slots ? dense_jobs_ : jobs_;
         }
         const Part & part = share_.parts[p];
-        const uint32_t run = first_run + index / part.slices * kWarps;
+        const uint32_t run = first_run + index / part.slices * part.deal.warps;
         const int slice = index % part.slices, slot = run / part.slot_runs, row = run % part.slot_runs * part.run_rows;
         const int rows = max(min(part.run_rows, BlockShare::rows(part) - row), 0), start = slice * part.slice_bytes;
         if (lane < count) {
@@ -135,8 +133,8 @@ private:
         for (int first = 0; first < job.rows; first += 32 >> part.lane_shift) {
             const int row = first + (threadIdx.x % 32 >> part.lane_shift);
             const char * weights = stage + min(row, job.rows - 1) * part.weights.row_bytes;
-            sum_.add<F>({weights, input() + 16 * job.input_offset, part.weights.half_sums}, job.values, part.turn_units,
-                        lane);
+            sum_.add_evenly<F>({weights, input() + 16 * job.input_offset, part.weights.half_sums}, job.values,
+                               part.turn_units, lanes);
             if (job.first_sum >= 0) {
                 const float total = sum_.finish<F>(lanes, part.weights.half_sums);
                 if (lane == 0 && row < job.rows) {
