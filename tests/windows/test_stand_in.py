@@ -77,7 +77,7 @@ def test_heads_of_512_keep_their_attention(runner, verdict, variables):
 @pytest.mark.gpu
 @pytest.mark.parametrize("cases", [SIZES, VALUES], ids=["sizes", "values"])
 def test_prefill_on_mma_sync_has_no_bad_value(runner, verdict, variables, cases):
-    """300 tokens make two whole tiles of columns and a short one."""
+    """300 tokens make several whole tiles of columns and a short one."""
     trials = [Trial(name, case, [prompt(300)]) for name, case in cases.items() if windows_due(case, 300)]
     for trial, ours in zip(trials, runner.flashrt(trials, REFERENCE_ON | variables | {MMA_PREFILL: "1"}), strict=True):
         if verdict.finished(trial.name, ours):

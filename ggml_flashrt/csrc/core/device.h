@@ -24,6 +24,7 @@ struct Tuning {
     int most_reread_values;       // of K, that more runs than those read of a short cache together
     int read_ahead_bytes;         // of K, and of V, that one short attention fetches for a long one
     int wide_tile_cost;           // of getting a wide tile's weights, in columns of its MMAs
+    int mma_tile_cost;            // the same without wgmma
     int most_bf16_tokens;         // of a dense BF16 product in the narrow matmul
     int small_bf16_bytes;         // of a matrix that the slim matmul takes even with so few tokens
     int narrow_bytes, slim_bytes; // shared memory for a block of those two

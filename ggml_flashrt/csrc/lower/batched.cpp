@@ -14,12 +14,19 @@ static float * take_traced(Lowering & to, size_t rows, int width) {
     return to.traced ? to.scratch.take<float>(rows * width) : nullptr;
 }
 
-Routing take_routing(Carver & scratch, const GivenIds & given, int tokens) {
+static bool is_tiled(const Device & device, int tokens) {
+    return is_wide(tokens) && !device.wgmma && device.mma_prefill;
+}
+
+Routing take_routing(Lowering & to, const GivenIds & given, int tokens) {
+    Carver & scratch = to.scratch;
     Routing routing;
     Groups & groups = routing.groups;
     if (given.ids) {
         groups = {given.experts, given.slots, tokens * given.slots};
-        groups.size = is_wide(tokens) ? kWideGroup : narrow_group_size(groups.pairs, groups.experts);
+        groups.size = is_tiled(to.device, tokens) ? tiled_group_size(groups.pairs, groups.experts)
+                      : is_wide(tokens)           ? kWideGroup
+                                                  : narrow_group_size(groups.pairs, groups.experts);
         groups.counts = scratch.take<int32_t>(groups.experts + 1);
         groups.heads = scratch.take<Groups::Head>(groups.most());
         groups.members = scratch.take<int32_t>(size_t(groups.experts) * groups.pairs);
@@ -89,7 +96,7 @@ static void multiply(Lowering & to, MatmulArgs all) {
             }
         }
         if (count) {
-            if (is_wide(all.tokens) && !to.device.wgmma && to.device.mma_prefill) {
+            if (is_tiled(to.device, all.tokens)) {
                 to.add(TiledArgs{args});
             } else {
                 is_wide(all.tokens) ? void(to.add(WideArgs{{args}})) : void(to.add(NarrowArgs{args}));
@@ -115,7 +122,7 @@ void lower(Lowering & to, const ProjectionPlan & plan) {
     const int slots = plan.given.slots;
     StageArgs in{plan.x, plan.matrix.width, plan.tokens * (plan.row_per_slot ? slots : 1)};
     in.staged = take_staged(to, in.rows, in.width);
-    in.routing = take_routing(to.scratch, plan.given, plan.tokens);
+    in.routing = take_routing(to, plan.given, plan.tokens);
     const Product product{plan.matrix, {}, in.staged, !plan.given.ids ? 0 : plan.row_per_slot ? 1 : slots, plan.merge};
     if (plan.given.ids) {
         clear_groups(to, in.routing.groups);
@@ -193,7 +200,7 @@ void lower(Lowering & to, const FfnPlan & plan) {
     if (plan.norm.weight && !in.normed) {
         in.normed = take_traced(to, tokens, in.width);
     }
-    Routing & routing = in.routing = take_routing(to.scratch, plan.given, tokens);
+    Routing & routing = in.routing = take_routing(to, plan.given, tokens);
     routing.gating = plan.gating;
     routing.given_weights = plan.given_weights;
     const Pass dense(to, plan.dense, plan, in.staged, 0), routed(to, plan.routed, plan, in.staged, slots);

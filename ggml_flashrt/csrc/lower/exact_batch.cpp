@@ -18,7 +18,7 @@ void lower(Lowering & to, const FfnPlan & plan) {
     const int tokens = plan.tokens, slots = plan.gating.slots, pairs = tokens * slots;
     Product up{plan.routed[0], plan.routed[1], nullptr, slots, {}, plan.activation},
         down{plan.routed[2], {}, nullptr, 1};
-    batched::Routing routing = batched::take_routing(to.scratch, plan.given, tokens);
+    batched::Routing routing = batched::take_routing(to, plan.given, tokens);
     routing.given_weights = plan.given_weights;
     const QuantizeArgs in = take_rows(to.scratch, plan.x, tokens, up.matrix.width);
     // The GLU's output is quantized before the down projection writes, so the two share their room.

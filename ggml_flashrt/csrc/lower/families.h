@@ -42,7 +42,7 @@ void stage(Lowering & to, const Staging & in);
 bool is_read_in_order(const Weights & matrix, int tokens, Level level, const Device & device);
 void multiply_in_order(Lowering & to, const MatmulArgs & all);
 
-Routing take_routing(Carver & scratch, const GivenIds & given, int tokens);
+Routing take_routing(Lowering & to, const GivenIds & given, int tokens);
 void clear_groups(Lowering & to, const Groups & groups);
 
 // `aside` are small products of the same input, which run beside the others if they can.

@@ -17,7 +17,8 @@ constexpr Tuning h100() {
     tuning.most_reread_values = 16 << 20;
     tuning.read_ahead_bytes = 3 << 20; // more does not stay in L2
     tuning.wide_tile_cost = 100;       // decoding hardly overlaps the MMAs
-    tuning.most_bf16_tokens = 16;      // stock turns to cuBLAS there
+    tuning.mma_tile_cost = 40;
+    tuning.most_bf16_tokens = 16; // stock turns to cuBLAS there
     tuning.small_bf16_bytes = 16 << 20;
     tuning.narrow_bytes = 76 << 10;
     tuning.slim_bytes = 112 << 10; // the next kernel finds room beside this one

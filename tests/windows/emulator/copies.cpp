@@ -86,6 +86,7 @@ void await_phase(Operands o) {
 Instruction copy_instruction(const std::string & text) {
     return search(
         text, {{"cp.async.c[ag].*cache_hint", [](Operands o) { start_copy(o.in[0], o.in[1], o.in[2], o.in[3]); }},
+               {"@p cp.async.cg.*, 16;", [](Operands o) { o.in[2] ? start_whole_copy<16>(o) : void(); }},
                {"^cp.async.cg.*, 16;", start_whole_copy<16>},
                {"^cp.async.ca.*, 8;", start_whole_copy<8>},
                {"^cp.async.ca.*, 4;", start_whole_copy<4>},

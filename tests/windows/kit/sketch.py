@@ -36,6 +36,10 @@ class Sketch:
         self._nodes = []
         self._read_later = []
 
+    def fix(self, tokens, kind):
+        """Leave neither these nor any departure to chance."""
+        self.tokens, self.format, self._oddness = tokens, kind, 0
+
     def pick(self, *choices):
         return choices[self.random.integers(len(choices))]
 

@@ -40,6 +40,10 @@ def compute_seeds(recipe, seeds, build, cpu=False):
     return results
 
 
+def compute_each(recipes, build, cpu=False):
+    return [result for seed, recipe in enumerate(recipes) for result in compute_seeds(recipe, [seed], build, cpu)]
+
+
 def few_tokens_or_quants(recipe, seeds, build):
     """racecheck faults on cuBLAS, which has the others."""
 

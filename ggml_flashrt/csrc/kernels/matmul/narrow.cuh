@@ -9,6 +9,7 @@
 #include "kernels/formats/list.h"
 #include "kernels/matmul/narrow.h"
 #include "kernels/matmul/narrow_epilogue.cuh"
+#include "kernels/moe/groups.cuh"
 #include "kernels/ptx/transfer.cuh"
 
 namespace flashrt::batched {
@@ -90,13 +91,7 @@ __global__ void __launch_bounds__(32 * kWarps, Shape<F, kRowTiles, kColumnTiles>
     pdl_begin(args.follows_matmul || (args.constant && !routed));
 
     Groups::Head head{0, column_tile * S::kColumns};
-    bool unused = false;
-    if (routed) {
-        // These and the next loads pass L1, which is only refreshed by the wait.
-        const int groups = __ldcg(args.groups.counts + args.groups.experts);
-        head = bit_cast<Groups::Head>(__ldcg(reinterpret_cast<const int2 *>(args.groups.heads) + column_tile));
-        unused = args.groups.head_for_each() ? head.first % S::kColumns : column_tile >= groups;
-    }
+    const bool unused = routed && !find_head<S::kColumns>(args.groups, column_tile, head);
     if (threadIdx.x < 2) {
         header.transfers[threadIdx.x].init(kWarps);
     }

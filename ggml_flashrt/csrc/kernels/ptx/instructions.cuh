@@ -96,6 +96,13 @@ __device__ __forceinline__ void copy_async(void * shared, const void * global) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)), "l"(global) : "memory");
 }
 
+// The same if it is `wanted`. For an `if`, the compiler would branch around each copy.
+__device__ __forceinline__ void copy_async_if(bool wanted, uint32_t shared, const void * global) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16; }" ::"r"(shared),
+                 "l"(global), "r"(int(wanted))
+                 : "memory");
+}
+
 // The same for 8 bytes, which go through L1.
 __device__ __forceinline__ void copy_pair_async(void * shared, const void * global) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(shared_address(shared)), "l"(global) : "memory");
