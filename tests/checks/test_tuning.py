@@ -45,6 +45,16 @@ def test_a_slow_window_is_off_for_its_ranges_alone():
         assert turned_off(gpu(seed, parts, noise=0.01)) == {"9-32": ["moeffn"], "33-128": ["moeffn"]}, seed
 
 
+def test_a_burst_of_other_work_hides_no_slow_window():
+    def race(step, lists):
+        laps = [Lap([1 if {"moeffn", ALL} & set(off) else 2] * step.rounds, {"moeffn"}) for off in lists]
+        if len(lists) == 1 and lists[0]:
+            laps[0].seconds[1:] = [5] * (step.rounds - 1)
+        return laps
+
+    assert turned_off(race) == {step.span: ["moeffn"] for step in STEPS}
+
+
 def test_the_record_has_the_loss_and_what_is_left_of_the_gain():
     def race(step, lists):
         costs = {(): 3, ("qkv",): 2, ("qkv", ALL): 5}

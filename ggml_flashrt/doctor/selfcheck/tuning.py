@@ -73,7 +73,8 @@ def _tune_step(race: Race, step: Step, windows: Sequence[str]) -> Timed:
     off: dict[str, float] = {}
     for name in (OVERLAP, *(window for window in windows if window in best.fired), ALL):
         (without,) = race(step, [[*off, name]])
-        if _ratio(best, without) > 1 + LEAST_LOSS / 2:
+        # Another program may have held up most rounds of one lap, so the quickest count too.
+        if max(_ratio(best, without), min(best.seconds) / min(without.seconds)) > 1 + LEAST_LOSS / 2:
             loss, best, without = _confirm(race, step, [*off], name)
             if loss:
                 off[name], best = round(loss, 3), without
