@@ -9,9 +9,9 @@ import re
 import shlex
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import click
@@ -27,6 +27,15 @@ CLUSTER_COPY = """
 __global__ void planted(unsigned to, const void * from, unsigned barrier) {
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], 16, [%2];"
                  :: "r"(to), "l"(from), "r"(barrier));
+}
+"""
+# An array that is indexed at run time leaves the registers. For the sums of one token, that costs a fifth of the speed.
+LOCAL_ARRAY = "__local_depot"
+INDEXED_ARRAY = """
+__global__ void planted(float * x, const int * at, int count) {
+    float sums[8] = {};
+    for (int i = 0; i < count; ++i) sums[at[i]] += x[i];
+    x[0] = sums[at[0]];
 }
 """
 
@@ -51,33 +60,46 @@ def own_units(work: Path) -> list[Unit]:
     return units
 
 
+def only_planted(symbol: str, planted: Path, outputs: Mapping[Path, Path]) -> bool:
+    """Whether no source's output has `symbol`. A planted one, compiled as they are, shows that the search finds it."""
+    found = symbol.encode() in planted.read_bytes()
+    holders = [str(source) for source, output in outputs.items() if symbol.encode() in output.read_bytes()]
+    click.echo(f"A planted {symbol} is {'found' if found else 'NOT found'}.")
+    click.echo(f"{len(holders)} of {len(outputs)} CUDA files have one. {' '.join(holders)}")
+    return found and not holders
+
+
 def has_no_syscall(kernels: Sequence[Unit]) -> bool:
-    """A planted call, compiled as the kernels are, shows that the search would find one."""
     with tempfile.TemporaryDirectory() as scratch:
         source, output = Path(scratch, "planted.cu"), Path(scratch, "planted.o")
         source.write_text(CLUSTER_COPY)
         subprocess.run([kernels[0].compiler, *kernels[0].flags, "-c", source, "-o", output], check=True)
-        found = SYSCALL.encode() in output.read_bytes()
-    callers = [unit.source.name for unit in kernels if SYSCALL.encode() in unit.output.read_bytes()]
-    click.echo(f"A planted {SYSCALL} is {'found' if found else 'NOT found'}.")
-    click.echo(f"{len(callers)} of {len(kernels)} CUDA files have one. {' '.join(callers)}")
-    return found and not callers
+        return only_planted(SYSCALL, output, {unit.source: unit.output for unit in kernels})
 
 
 def compile_for_ampere(work: Path, kernels: Sequence[Unit]) -> bool:
-    """The files that CMake generates differ only in their weight format, so one stands for all."""
+    """Also searches the PTX for local arrays.
+
+    The files that CMake generates differ only in their weight format, so one stands for all.
+    """
     generated = [unit for unit in kernels if unit.source.is_relative_to(work)]
     with tempfile.TemporaryDirectory() as scratch:
+        planted = replace(kernels[0], source=Path(scratch, "planted.cu"))
+        planted.source.write_text(INDEXED_ARRAY)
+        folders = {tempfile.mkdtemp(dir=scratch): unit for unit in (planted, *kernels) if unit not in generated[1:]}
         commands = [
             [
                 unit.compiler,
                 *(flag for flag in unit.flags if not flag.startswith("--generate-code")),
-                *("-arch=sm_80", "-cubin", "-w", str(unit.source), "-o", f"{scratch}/{number}.cubin"),
+                *("-arch=sm_80", "-cubin", "-w", "--keep", "--keep-dir", folder),
+                *(str(unit.source), "-o", f"{folder}/kernels.cubin"),
             ]
-            for number, unit in enumerate(kernels)
-            if unit not in generated[1:]
+            for folder, unit in folders.items()
         ]
-        return all_succeed("CUDA files compile for sm_80", commands)
+        if not all_succeed("CUDA files compile for sm_80", commands):
+            return False
+        ptx = {unit.source: Path(folder, f"{unit.source.stem}.ptx") for folder, unit in folders.items()}
+        return only_planted(LOCAL_ARRAY, ptx.pop(planted.source), ptx)
 
 
 def accepts(compiler: str, units: Sequence[Unit]) -> bool:
