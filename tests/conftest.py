@@ -26,6 +26,8 @@ NOTICES = {
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("alone") and "PYTEST_XDIST_WORKER" in os.environ:
+        pytest.skip("needs the GPU to itself, so it must run without -n")
     sanitizer = item.get_closest_marker("sanitizer")
     if (sanitizer or item.get_closest_marker("gpu")) and not installed_gpus():
         pytest.skip(NO_GPU)

@@ -1,7 +1,6 @@
 """The self-check of the served model, on builds that claim a GPU and have faults planted in their windows."""
 
 import json
-import os
 from dataclasses import replace
 from pathlib import Path
 
@@ -155,7 +154,7 @@ def test_nothing_runs_with_flashrt_disabled_or_a_cache_that_does_not_exist(guard
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif("PYTEST_XDIST_WORKER" in os.environ, reason="times the GPU, so it must run without -n")
+@pytest.mark.alone
 def test_a_slow_window_of_the_real_overlay_is_turned_off(host, tiny_model, tmp_path, monkeypatch, compile_library):
     monkeypatch.setenv(CACHE_VARIABLE, str(tmp_path / "a cache"))
     monkeypatch.setenv("LD_PRELOAD", str(compile_library(Path(__file__).with_name("slow_window.c"), tmp_path / "s.so")))

@@ -1,6 +1,5 @@
 """Whether a window takes the work or declines, the result is stock's. Without a GPU this checks the host patches."""
 
-import os
 from functools import partial
 
 import pytest
@@ -73,7 +72,7 @@ def test_repeats_have_the_same_bits(play, switches):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif("PYTEST_XDIST_WORKER" in os.environ, reason="fills the GPU, so it must run without -n")
+@pytest.mark.alone
 def test_a_nearly_full_gpu_runs_what_stock_runs(host, play):
     ran = 0
     for spare_mib in (512, 256, 128, 64, 32, 16):
