@@ -48,6 +48,12 @@ def host(pytestconfig):
         return ensure_builds()
 
 
+@pytest.fixture
+def hopper(host):
+    if not host.on_hopper:
+        pytest.skip("needs a Hopper GPU")
+
+
 @pytest.fixture(scope="session")
 def llama(host):
     """The `llama_cpp` module, running the patched build in this process."""

@@ -14,7 +14,10 @@ import pytest
 from websockets.exceptions import ConnectionClosedError, InvalidStatus
 from websockets.sync.client import connect
 
+from ggml_flashrt.calibration import store
+from ggml_flashrt.host.stats import STATS_ON, fire_counts
 from ggml_flashrt.policy.file import open_policy_file
+from ggml_flashrt.policy.wire import pack, unpack
 
 KEY = "open sesame"
 PICTURE = np.random.default_rng(0).integers(0, 256, (224, 224, 3), np.uint8)
@@ -41,10 +44,10 @@ ALOHA = {
 @pytest.fixture(scope="module")
 def serving(host, command_line):
     @contextmanager
-    def serve(model, *options):
-        """Yields the port."""
+    def serve(model, *options, windows=()):
+        """Yields the port. `windows` must have fired by the end."""
         words = command_line("ggml-flashrt", "policy", "serve", "-m", model, "--port", 0, "-t", 1, *options)
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        environment = os.environ | STATS_ON | {"PYTHONPATH": os.pathsep.join(sys.path)}
         with subprocess.Popen(words, env=environment, stderr=subprocess.PIPE, text=True) as server:
             try:
                 log = ""
@@ -55,7 +58,8 @@ def serving(host, command_line):
                 yield int(found[1])
             finally:
                 server.terminate()
-            assert "Traceback" not in server.stderr.read()
+            log = server.stderr.read()
+        assert "Traceback" not in log and set(windows) <= set(fire_counts(log))
         assert server.returncode == 0
 
     return serve
@@ -101,6 +105,24 @@ def test_several_libero_clients_are_served(client, port):
 def test_the_other_robots(serving, client, tiny_policy, robot, observation, shape, options):
     with serving(tiny_policy(), "--robot", robot, "--chunk", shape[0], *options) as port:
         check_answer(client(port, None).infer(observation), shape)
+
+
+@pytest.mark.gpu
+def test_fp8_is_served_and_takes_its_scales_from_the_first_observation(
+    hopper, serving, tiny_policy, tmp_path, monkeypatch
+):
+    monkeypatch.setenv(store.FOLDER_VARIABLE, str(tmp_path))
+    with (
+        serving(tiny_policy(), "--robot", "libero", "--fp8", windows=["f_qkv", "f_denseffn"]) as port,
+        connect(f"ws://127.0.0.1:{port}") as connection,
+    ):
+        (path,) = tmp_path.glob("*.json")
+        blank = store.read(path)
+        connection.recv()
+        for _ in range(2):
+            connection.send(pack(LIBERO))
+            check_answer(unpack(connection.recv()), (10, 7))
+    assert store.read(path).activation_scales != blank.activation_scales
 
 
 @pytest.mark.parametrize("key", [None, "open", "öpen"])

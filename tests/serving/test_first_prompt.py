@@ -1,6 +1,7 @@
 """The patched server's pause after its first long prompt, and `serve --fp8-first-prompt`, which calibrates in it."""
 
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -127,3 +128,22 @@ def test_serve_calibrates_on_the_prompt_once(host, started, tiny_model, tmp_path
     assert store.read(calibrator.path).key.samples == 3
     with started([sys.executable, "-c", AS_ON_HOPPER, *flags]) as server:
         assert "is not from the built-in prompt, so it stays" in server.log
+
+
+@pytest.mark.gpu
+def test_fp8_windows_run_before_and_after_the_pause(hopper, serve, tiny_model, tmp_path):
+    def fp8_launches(server):
+        counts = re.findall(r'window="f_denseffn"} (\d+)', server.ask("/metrics"))
+        return sum(map(int, counts))
+
+    flags = ["--fp8-first-prompt", "-m", tiny_model("llama"), "--port", 0, "-c", 1024, "--metrics"]
+    with serve(*flags, **{store.FOLDER_VARIABLE: tmp_path / "scales"}) as server:
+        (path,) = (tmp_path / "scales").glob("*.json")
+        built_in = store.read(path)
+        server.tokens(prompt=LONG * 2)
+        until(lambda: store.read(path) != built_in)
+        server.tokens(prompt=[5])
+        before = fp8_launches(server)
+        server.tokens(prompt=LONG * 2)
+        assert 0 < before < fp8_launches(server)
+    assert store.read(path).activation_scales != built_in.activation_scales

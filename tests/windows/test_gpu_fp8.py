@@ -18,10 +18,8 @@ COPIED = re.compile(r"copies of weights take (\S+) MiB")
 
 
 @pytest.fixture
-def calibrated(host, tmp_path):
+def calibrated(host, hopper, tmp_path):
     """A function that writes a calibration of the weights, and gives their W8A8 product in numpy."""
-    if not host.on_hopper:
-        pytest.skip("the FP8 windows need Hopper")
     return partial(calibrate, host, tmp_path / "scales.json")
 
 

@@ -44,10 +44,8 @@ def test_no_value_is_bad(runner, verdict, due, cases, variables):
 
 @pytest.mark.parametrize("unified", [False, True])
 @pytest.mark.parametrize("name", WIDE_HEADS)
-def test_prefill_attention_over_wide_heads(runner, verdict, host, name, unified):
+def test_prefill_attention_over_wide_heads(runner, verdict, hopper, name, unified):
     """The last batch has an odd number of tiles, some behind the sliding window."""
-    if not host.on_hopper:
-        pytest.skip("prefill attention needs Hopper")
     steps = [across(range(2), 100), prompt(1200, keep=False), prompt(333)]
     (ours,) = runner.flashrt(
         [Trial(name, replace(WIDE_HEADS[name], context={"kv_unified": unified}), steps)], REFERENCE_ON

@@ -93,10 +93,8 @@ def test_the_kernels_of_a_gpu_with_99_kib(sanitize, host, tool, arch):
 
 
 @each_tool
-def test_exact_prefill(sanitize, host, tool):
+def test_exact_prefill(sanitize, hopper, tool):
     """Windows take the other products too, since racecheck itself faults on those of stock."""
-    if not host.on_hopper:
-        pytest.skip("the prefill products need Hopper")
     case = Case(replace(MANY_EXPERTS["flint"].preset, router_type="Q8_0"))
     variables = {f"GGML_FLASHRT_NO_P_{name}": "1" for name in ("QKV", "ATTN", "MOEFFN", "MATMUL_ID")}
     sanitize(tool, [Trial("flint", case, [prompt(160)])], lambda _: ["x_qkrope", "x_attn", "x_moeffn"], variables)
@@ -138,9 +136,7 @@ def test_the_snapshots_of_drafts(sanitize, tool):
 
 
 @each_tool
-def test_fp8(sanitize, host, model_file, tmp_path, tool):
-    if not host.on_hopper:
-        pytest.skip("the FP8 windows need Hopper")
+def test_fp8(sanitize, host, hopper, model_file, tmp_path, tool):
     case, scales = PLAIN["llama"], tmp_path / "scales.json"
     pretend_calibration(host, model_file(case.preset), scales)
     windows = ["f_qkv", "f_qkrope", "f_oproj", "f_denseffn", "f_matmul"]

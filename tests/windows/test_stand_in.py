@@ -15,9 +15,7 @@ CASES = PLAIN | PUBLISHED | {"qwen35-35b with q4_0": with_cache(PUBLISHED["qwen3
 
 
 @pytest.fixture(params=CARDS)
-def variables(request, host):
-    if not host.on_hopper:
-        pytest.skip("only Hopper stands in for other GPUs")
+def variables(request, host, hopper):
     if request.param != "120" and not (host.flashrt / "libggml-flashrt-sm80.so").exists():
         pytest.skip("needs a build made with --cmake GGML_FLASHRT_SM80_TWIN=ON")
     return {"GGML_FLASHRT_AS": request.param}
