@@ -6,17 +6,17 @@
 #include "kernels/matmul/wide_frame.cuh"
 
 namespace flashrt::exact {
-namespace {
 
 using namespace sm90;
 
+// Only Hopper's kernel uses this. In an unnamed namespace, nvcc would warn of it on every other GPU.
 struct MmqMath {
     using Format = formats::nvfp4;
     static constexpr bool kScaled = true;
-    [[maybe_unused]] static constexpr float kGain = 1.0f; // the activations' scales make up for the decoding
+    static constexpr float kGain = 1.0f; // the activations' scales make up for the decoding
 
     // Lane 4g + t takes bytes 2t and 2t + 1 of each group. A decoded word is two pairs of one group, then of the next.
-    [[maybe_unused]] static __device__ __forceinline__ void decode(const uint32_t * words, uint4 (&halves)[2]) {
+    static __device__ __forceinline__ void decode(const uint32_t * words, uint4 (&halves)[2]) {
         const int t = threadIdx.x % 4;
         // Stock reads a scale's top bit as a sign.
         const auto scales = [&](bool odd) {
@@ -97,8 +97,6 @@ struct MmqMath {
         }
     }
 };
-
-} // namespace
 
 void launch(const Queue & queue, const Grid & grid, const MatmulArgs & args) {
     launch_weight_tiles<MmqMath>(queue, grid, args);

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "kernels/matmul/wide.h"
+#include "kernels/moe/groups.cuh"
 #include "kernels/ptx/wgmma.cuh"
 #include "kernels/rows/epilogue.cuh"
 
@@ -70,8 +71,7 @@ private:
             if (index >= rows * columns) {
                 index -= rows * columns;
             } else if (product.pairs_per_row) {
-                const auto head =
-                    bit_cast<Groups::Head>(__ldcg(reinterpret_cast<const int2 *>(groups.heads) + index / rows));
+                const Groups::Head head = batched::load_head(groups, index / rows);
                 const int left = __ldcg(groups.counts + head.expert) - head.first;
                 return {which, int16_t(head.expert), int16_t(min(left, kWideGroup)), int16_t(index % rows), head.first};
             } else {

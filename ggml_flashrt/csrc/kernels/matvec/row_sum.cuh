@@ -25,8 +25,9 @@ public:
 
     // The same sums, by a whole warp. Where half of its lanes would idle at the end, each lane takes one thread.
     template <typename F>
-    __device__ __forceinline__ void add_evenly(const formats::Slice & slice, int values, int turn_units, int lanes) {
-        const int lane = threadIdx.x & (lanes - 1), units = values / F::kLaneValues;
+    __device__ __forceinline__ void add_evenly(const formats::Slice & slice, int values, int turn_units, int lane,
+                                               int lanes) {
+        const int units = values / F::kLaneValues;
         const int rest = F::kLaneThreads == 2 && lanes == 32 && units % 32 <= 16 ? units % 32 : 0;
         add<F>(slice, values - rest * F::kLaneValues, turn_units, lane);
         if constexpr (F::kLaneThreads == 2) {

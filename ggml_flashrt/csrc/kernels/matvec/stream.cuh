@@ -134,7 +134,7 @@ private:
             const int row = first + (threadIdx.x % 32 >> part.lane_shift);
             const char * weights = stage + min(row, job.rows - 1) * part.weights.row_bytes;
             sum_.add_evenly<F>({weights, input() + 16 * job.input_offset, part.weights.half_sums}, job.values,
-                               part.turn_units, lanes);
+                               part.turn_units, lane, lanes);
             if (job.first_sum >= 0) {
                 const float total = sum_.finish<F>(lanes, part.weights.half_sums);
                 if (lane == 0 && row < job.rows) {
