@@ -38,6 +38,24 @@ __global__ void planted(float * x, const int * at, int count) {
     x[0] = sums[at[0]];
 }
 """
+# The products of up to eight tokens, which drafts run. A few spilled registers cost them a tenth of their speed.
+DRAFT_PRODUCTS = """
+#include "kernels/matmul/narrow.cuh"
+namespace flashrt::batched {
+void launch_any(const Queue & queue, const Grid & grid, const NarrowArgs & args) {
+    formats::All::with(args.format(), [&](auto format) {
+        if constexpr (decltype(format)::kDecodes) narrow::launch_rows<decltype(format), 1>(queue, grid, args);
+    });
+}
+}
+"""
+CROWDED = """
+__global__ void __launch_bounds__(1024, 1) planted(volatile float * x) {
+    float held[96];
+    _Pragma("unroll") for (int i = 0; i < 96; ++i) held[i] = x[i];
+    _Pragma("unroll") for (int i = 0; i < 96; ++i) x[i] = held[95 - i];
+}
+"""
 
 
 @dataclass(frozen=True)
@@ -77,6 +95,27 @@ def has_no_syscall(kernels: Sequence[Unit]) -> bool:
         return only_planted(SYSCALL, output, {unit.source: unit.output for unit in kernels})
 
 
+def cubin_command(unit: Unit, arch: int, *options: str) -> list[str]:
+    flags = [flag for flag in unit.flags if not flag.startswith("--generate-code")]
+    return [unit.compiler, *flags, f"-arch=sm_{arch}", "-cubin", *options]
+
+
+def drafts_do_not_spill(like: Unit) -> bool:
+    """On sm_120, whose spills a Hopper that stands in for it does not have."""
+
+    def spills(text: str) -> list[str]:
+        with tempfile.TemporaryDirectory() as scratch:
+            Path(scratch, "kernels.cu").write_text(text)
+            command = cubin_command(like, 120, "-Xptxas=--warn-on-spills", "kernels.cu")
+            log = subprocess.run(command, cwd=scratch, check=True, capture_output=True, text=True).stderr
+        return [line for line in log.splitlines() if "spilled" in line]
+
+    planted, found = spills(CROWDED), spills(DRAFT_PRODUCTS)
+    click.echo(f"A planted spill is {'found' if planted else 'NOT found'}.")
+    click.echo("\n".join([f"{len(found)} products of up to eight tokens spill on sm_120.", *found]))
+    return bool(planted) and not found
+
+
 def compile_for_ampere(work: Path, kernels: Sequence[Unit]) -> bool:
     """Also searches the PTX for local arrays.
 
@@ -88,12 +127,7 @@ def compile_for_ampere(work: Path, kernels: Sequence[Unit]) -> bool:
         planted.source.write_text(INDEXED_ARRAY)
         folders = {tempfile.mkdtemp(dir=scratch): unit for unit in (planted, *kernels) if unit not in generated[1:]}
         commands = [
-            [
-                unit.compiler,
-                *(flag for flag in unit.flags if not flag.startswith("--generate-code")),
-                *("-arch=sm_80", "-cubin", "-w", "--keep", "--keep-dir", folder),
-                *(str(unit.source), "-o", f"{folder}/kernels.cubin"),
-            ]
+            cubin_command(unit, 80, "-w", "--keep", "--keep-dir", folder, str(unit.source), "-o", f"{folder}/k.cubin")
             for folder, unit in folders.items()
         ]
         if not all_succeed("CUDA files compile for sm_80", commands):
@@ -121,7 +155,7 @@ def main(compilers: tuple[str, ...]) -> None:
     units = own_units(work)
     kernels = [unit for unit in units if unit.source.suffix == ".cu"]
     others = [unit for unit in units if unit not in kernels]
-    verdicts = [has_no_syscall(kernels), compile_for_ampere(work, kernels)]
+    verdicts = [has_no_syscall(kernels), drafts_do_not_spill(kernels[0]), compile_for_ampere(work, kernels)]
     conclude(all([*verdicts, *(accepts(compiler, others) for compiler in compilers)]))
 
 

@@ -1,12 +1,27 @@
 // Kernel launches.
 #pragma once
 
+#include <algorithm>
 #include <set>
 
 #include "core/check.h"
 #include "core/device.h"
 
 namespace flashrt {
+
+// Of an SM of the GPU that is being compiled for.
+#if __CUDA_ARCH__ == 860 || __CUDA_ARCH__ == 890 || __CUDA_ARCH__ >= 1200
+constexpr int kSmSharedBytes = 100 << 10;
+#elif __CUDA_ARCH__ < 900
+constexpr int kSmSharedBytes = 164 << 10;
+#else
+constexpr int kSmSharedBytes = 228 << 10;
+#endif
+
+// For a kernel's launch bounds. To keep registers for blocks that find no shared memory would only make it spill.
+constexpr int blocks_per_sm(int wanted, int usual_shared_bytes) {
+    return std::clamp(kSmSharedBytes / (usual_shared_bytes + 1024), 2, wanted);
+}
 
 // Sets a kernel's attributes, once for each GPU and thread, since that takes as long as a launch.
 inline void prepare_kernel(const Device & device, const void * kernel) {

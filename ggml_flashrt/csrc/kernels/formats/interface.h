@@ -58,6 +58,12 @@ struct Defaults {
     static constexpr int kSlotBlocks = 4;      // that the wide matmul copies at once; fewer if they are large
     static constexpr int kRowTiles = 2; // the most that a warp of the narrow matmul takes; more if it decodes cheaply
     static constexpr float kGain = 1.0f;
+
+    // These keep the narrow matmul from spilling registers, which costs it a tenth of its speed. The first is how many
+    // words of activations it loads early, beside several tiles of rows. The second is after how many words a warp with
+    // so many tiles of sums reads a row anew, where the compiler would keep all that the words have in common.
+    static constexpr int kWordsAhead = 4;
+    static constexpr int words_together(int /*tiles*/) { return 8; }
 };
 
 // Stock takes these on its kernel for floats, which does not quantize the input.

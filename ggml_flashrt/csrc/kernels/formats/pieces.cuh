@@ -26,6 +26,13 @@ public:
     // For a start that is known to lie `skew` bytes past a word's.
     __device__ __forceinline__ Words(const char * at, int skew) : aligned_(at - skew), shift_(8 * skew) {}
 
+    // The same, `bits` further on, where they come to less than a word with the skew. It costs no instruction.
+    __device__ __forceinline__ Words after_bits(int bits) const {
+        Words later = *this;
+        later.shift_ += bits;
+        return later;
+    }
+
     __device__ __forceinline__ uint32_t operator[](int i) const {
         return __funnelshift_r(read<uint32_t>(aligned_ + 4 * i), read<uint32_t>(aligned_ + 4 * i + 4), shift_);
     }

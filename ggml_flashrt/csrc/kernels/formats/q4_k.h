@@ -11,6 +11,7 @@ namespace flashrt::formats {
 struct q4_k : Defaults {
     static constexpr Format kType = GGML_TYPE_Q4_K;
     static constexpr int kChunkBytes = 144, kAlignment = 16;
+    static constexpr int kWordsAhead = 2;
 
 #ifdef __CUDACC__
     static __device__ __forceinline__ uint32_t bytes(const char * chunk, int block, int i) {

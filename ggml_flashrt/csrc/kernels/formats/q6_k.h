@@ -14,6 +14,7 @@ struct q6_k : Defaults {
     static constexpr int kChunkBytes = 210, kAlignment = 2;
     static constexpr int kPairsAt = 128, kScalesAt = 192, kFactorAt = 208;
     static constexpr float kGain = kSteppedGain;
+    static constexpr int words_together(int tiles) { return tiles == 1 ? 8 : tiles < 8 ? 4 : 2; }
 
 #ifdef __CUDACC__
     // A thread of stock's takes eight bytes of nibbles, so a unit is 32 values and the 32 that lie 64 further on.
@@ -46,15 +47,15 @@ struct q6_k : Defaults {
     }
 
     static __device__ __forceinline__ SteppedWords<32> load(const char * chunk, int block, int t) {
-        const Words bytes(chunk);
-        const int first = first_value(t) / 4, upper = block / 2, n = block % 2;
+        const Words bytes = Words(chunk).after_bits(block % 2 * 4);
+        const int first = first_value(t) / 4, upper = block / 2;
         SteppedWords<32> words;
 #pragma unroll
         for (int h = 0; h < 2; ++h) {
 #pragma unroll
             for (int i = 0; i < 2; ++i) {
-                const uint32_t low = bytes[16 * upper + 8 * h + first + 2 * i] >> 4 * n;
-                const uint32_t high = bytes[kPairsAt / 4 + 8 * upper + first + 2 * i] >> 4 * n << (4 - 2 * h);
+                const uint32_t low = bytes[16 * upper + 8 * h + first + 2 * i];
+                const uint32_t high = bytes[kPairsAt / 4 + 8 * upper + first + 2 * i] << (4 - 2 * h);
                 words.codes[h][i] = (low & 0x0f0f0f0f) | (high & 0x30303030);
             }
         }

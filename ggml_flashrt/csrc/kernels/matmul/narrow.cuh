@@ -28,11 +28,14 @@ struct Shape {
     static constexpr int kRun = shape().run(), kColumns = shape().columns();
     static constexpr int kSumStride = shape().sum_stride(), kWarpSums = shape().warp_sums();
     static constexpr int kSlabBytes = kWarps * F::kChunkBytes;
-    static constexpr int kAhead = kColumnTiles == 1 || kRowTiles == 1 ? 4 : 2; // words of activations in flight
-    static constexpr int kBlocksPerSm = (kColumnTiles == 4                        ? 2
-                                         : kColumnTiles == 1 && F::kRowTiles == 4 ? 4
-                                                                                  : 3) -
-                                        kRowTiles / 4 - (F::kSharedBytes && kColumnTiles == 2 && kRowTiles == 2);
+    // Words of activations in flight.
+    static constexpr int kAhead = kRowTiles == 1 ? (kColumnTiles == 1 ? 8 : 4) : kColumnTiles == 1 ? F::kWordsAhead : 2;
+    static constexpr int kTogether = F::words_together(kRowTiles * kColumnTiles);
+    static constexpr int kMostBlocks = (kColumnTiles == 4                        ? 2
+                                        : kColumnTiles == 1 && F::kRowTiles == 4 ? 4
+                                                                                 : 3) -
+                                       kRowTiles / 4 - (F::kSharedBytes && kColumnTiles == 2 && kRowTiles == 2);
+    static constexpr int kBlocksPerSm = blocks_per_sm(kMostBlocks, shape().rows() * kSlabBytes);
 
     // Words that come from the same bytes are decoded close together.
     static constexpr int word(int step) { return F::kSharedBytes ? step / 4 * 2 + step / 2 % 2 * 4 + step % 2 : step; }
@@ -184,6 +187,9 @@ __global__ void __launch_bounds__(32 * kWarps, Shape<F, kRowTiles, kColumnTiles>
                         mma_bf16(sums[m][n], {upper.x, lower.x, upper.y, lower.y}, b.x, b.y);
                         mma_bf16(sums[m][n], {upper.z, lower.z, upper.w, lower.w}, b.z, b.w);
                     }
+                }
+                if (S::kTogether < 8 && (step + 1) % S::kTogether == 0) {
+                    __syncwarp(); // no word of shared memory stays in a register across this
                 }
                 if (step + S::kAhead < 8) {
                     load(step + S::kAhead);

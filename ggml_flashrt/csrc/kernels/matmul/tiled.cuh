@@ -28,7 +28,7 @@ struct Shared {
     // A copy starts on 16 bytes. An odd multiple of 16 makes no bank conflicts.
     static constexpr int kRowBytes = round_up(kPieceBytes + 16 - F::kAlignment, 16) | 16;
     static constexpr int kStepBlocks = kColumns == TiledArgs::kFewColumns && F::kSlotBlocks > 1 ? 2 : 1;
-    static constexpr int kBlocksPerSm = kColumns == TiledArgs::kFewColumns ? 3 : 2; // by registers
+    static constexpr int kMostBlocks = kColumns == TiledArgs::kFewColumns ? 3 : 2; // by registers
 
     union {
         struct {
@@ -179,7 +179,8 @@ __device__ __forceinline__ void sum_tile(Sums<kColumns> & sums, const Shared<F, 
 }
 
 template <typename F, int kColumns>
-__global__ void __launch_bounds__(kThreads, Shared<F, kColumns>::kBlocksPerSm)
+__global__ void __launch_bounds__(kThreads,
+                                  blocks_per_sm(Shared<F, kColumns>::kMostBlocks, sizeof(Shared<F, kColumns>)))
     matmul_rows(const __grid_constant__ TiledArgs args) {
     extern __shared__ __align__(16) char memory[];
     auto & shared = *reinterpret_cast<Shared<F, kColumns> *>(memory);
