@@ -111,18 +111,18 @@ def _gather(
 
 
 def _gains(project: Path, names: list[str], patterns: list[str], regenerated: Regenerated) -> str:
-    """A name may be a glob. The models differ, and all else that the caption says must agree."""
+    """A name may be a glob. The models and overlays may differ, and all else that the caption says must agree."""
     folder = project / RESULTS
     paths = [path for name in names for path in sorted(folder.glob(name)) or [folder / name]]
     results = {str(path.relative_to(folder)): read_gain(path) for path in paths}
-    setups = {name: f"{result.rows[0].gpu}: {result.setup}" for name, result in results.items()}
+    setups = {name: f"{it.rows[0].gpu}: {', '.join(it.platform + it.variables)}" for name, it in results.items()}
     first, *others = results
     if odd := [name for name in others if setups[name] != setups[first]]:
         raise UserError(f"{odd[0]} has another GPU or setup than {first}; give it a block of its own.")
     regenerated.overlays |= {name: result.overlay_sha256 for name, result in results.items()}
-    rows = _choose([result.rows[0] for result in results.values()], patterns, attrgetter("name"))
-    weights = ", with random weights," if all(row.random_weights for row in rows) else ""
-    table = format_gains([[_text(cell) for cell in gain_cells(row)] for row in rows])
+    chosen = _choose(list(results.values()), patterns, lambda result: result.rows[0].name)
+    weights = ", with random weights," if all(result.rows[0].random_weights for result in chosen) else ""
+    table = format_gains([[_text(cell) for cell in (*gain_cells(it.rows[0]), it.overlay)] for it in chosen])
     return f"{table}\n\n{_text(f'Measured against stock on the same file{weights} on {setups[first]}.')}"
 
 

@@ -15,6 +15,7 @@ from ggml_flashrt.results.stored import Report, Stored, read_report, swept_rows
 
 WORKS = ("one token", "8 sequences", "prefill")
 HEADERS = ("file", "weights", "cache", "in windows", "stock tok/s", *WORKS, "share of floor")
+ALIGNMENT = (*3 * ["left"], *6 * ["right"], "left")
 
 
 @dataclass(frozen=True)
@@ -54,4 +55,4 @@ def gain_cells(gain: Gain) -> list[str]:
 
 
 def format_gains(cells: Sequence[Sequence[str]]) -> str:
-    return tabulate(cells, HEADERS, "pipe", disable_numparse=True, colalign=(*3 * ["left"], *6 * ["right"]))
+    return tabulate(cells, (*HEADERS, "overlay"), "pipe", disable_numparse=True, colalign=ALIGNMENT)

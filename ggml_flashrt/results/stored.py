@@ -30,11 +30,20 @@ AnyRow = TypeVar("AnyRow")
 @dataclass(frozen=True)
 class Stored(Generic[AnyRow]):
     subject: str  # the model and the GPU
-    setup: str
+    platform: tuple[str, ...]  # the driver, the toolkit and the host
+    variables: tuple[str, ...]
     overlay_sha256: str
     commands: list[str]
     bandwidth: float | None
     rows: list[AnyRow]
+
+    @property
+    def overlay(self) -> str:
+        return self.overlay_sha256[:12]
+
+    @property
+    def setup(self) -> str:
+        return ", ".join([*self.platform, f"overlay {self.overlay}", *self.variables])
 
 
 def read_speeds(path: Path) -> Stored[Row]:
@@ -62,7 +71,8 @@ def read_report(path: Path, readers: Mapping[str, Callable[[Report], Iterable[An
         commands = [*report.get("commands", []), *(["llama-server", *sweep["flags"]] for sweep in sweeps)]
         return Stored(
             f"{_model(report)} on {' and '.join(report['gpus'])}",
-            _setup(report),
+            (f"driver {report['driver']}", f"CUDA {report['cuda']}", f"llama.cpp {report['host']}"),
+            tuple(f"{name}={value}" for name, value in dict(report["variables"]).items() if name not in LOCATIONS),
             report["overlay_sha256"],
             [printable(shlex.join(command)) for command in commands],
             _positive_or_none(report.get("bandwidth")),
@@ -79,17 +89,6 @@ def _model(report: Report) -> str:
     preset = report.get("preset")
     name = describe_model(preset or report["model"], bool(preset or report.get("random_weights")))
     return f"{name}, against stock on {report['against']}," if report.get("against") else name
-
-
-def _setup(report: Report) -> str:
-    parts = [
-        f"driver {report['driver']}",
-        f"CUDA {report['cuda']}",
-        f"llama.cpp {report['host']}",
-        f"overlay {report['overlay_sha256'][:12]}",
-        *(f"{name}={value}" for name, value in dict(report["variables"]).items() if name not in LOCATIONS),
-    ]
-    return ", ".join(parts)
 
 
 def swept_rows(report: Report) -> Iterator[Row]:

@@ -222,11 +222,11 @@ def write_summary(project, name, **changes):
 
 def test_gains_have_a_row_for_each_file(project):
     write_summary(project, "qwen35-35b")
-    write_summary(project, "mine|", cache={"k": "q8_0", "v": "q8_0"})
+    write_summary(project, "mine|", cache={"k": "q8_0", "v": "q8_0"}, overlay_sha256="e" * 64)
     done, readme = generated(project, "gains g-*.json")
     assert done.exit_code == 0, done.output
-    assert "|qwen35-35b|NVFP4,Q8\\_0|f16|39%|100|1.20x|1.30x|1.75x|" in readme
-    assert "|mine\\||NVFP4,Q8\\_0|q8\\_0|" in readme
+    assert "|qwen35-35b|NVFP4,Q8\\_0|f16|39%|100|1.20x|1.30x|1.75x|unknown|ffffffffffff|" in readme
+    assert "|mine\\||NVFP4,Q8\\_0|q8\\_0|39%|100|1.20x|1.30x|1.75x|unknown|eeeeeeeeeeee|" in readme
     assert "againststockonthesamefile,withrandomweights,onMade-upGPU:driver1.2" in readme
 
 
@@ -237,6 +237,7 @@ def test_gains_have_a_row_for_each_file(project):
         ({"against": "other.gguf"}, "without --against"),
         ({"rows": [ROW]}, "compare --summary"),
         ({"gpus": ["Another GPU"]}, "another GPU or setup"),
+        ({"variables": {"FRT_ATTNDEC": "1"}}, "another GPU or setup"),
         ({"passed": False}, "a run that failed"),
     ],
 )
