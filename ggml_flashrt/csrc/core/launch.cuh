@@ -9,11 +9,9 @@
 
 namespace flashrt {
 
-// Of an SM of the GPU that is being compiled for.
+// Of an SM of the GPU that is being compiled for. The kernels' own bounds suit every larger one.
 #if __CUDA_ARCH__ == 860 || __CUDA_ARCH__ == 890 || __CUDA_ARCH__ >= 1200
 constexpr int kSmSharedBytes = 100 << 10;
-#elif __CUDA_ARCH__ < 900
-constexpr int kSmSharedBytes = 164 << 10;
 #else
 constexpr int kSmSharedBytes = 228 << 10;
 #endif

@@ -46,6 +46,13 @@ struct Slice {
     bool half_sums;
 };
 
+// Whether batches load in the order that spills least. Its form for GPUs before Hopper has not passed the GPU checks.
+#if __CUDA_ARCH__ >= 900
+constexpr bool kTunedLoads = true;
+#else
+constexpr bool kTunedLoads = false;
+#endif
+
 constexpr float kSteppedGain = 0x1p32f; // of the formats that decode through SteppedWords
 
 // A format also has kType, and kChunkBytes for 256 values.

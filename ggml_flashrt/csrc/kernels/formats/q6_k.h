@@ -47,15 +47,15 @@ struct q6_k : Defaults {
     }
 
     static __device__ __forceinline__ SteppedWords<32> load(const char * chunk, int block, int t) {
-        const Words bytes = Words(chunk).after_bits(block % 2 * 4);
-        const int first = first_value(t) / 4, upper = block / 2;
+        const Words bytes = kTunedLoads ? Words(chunk).after_bits(block % 2 * 4) : Words(chunk);
+        const int first = first_value(t) / 4, upper = block / 2, n = kTunedLoads ? 0 : block % 2;
         SteppedWords<32> words;
 #pragma unroll
         for (int h = 0; h < 2; ++h) {
 #pragma unroll
             for (int i = 0; i < 2; ++i) {
-                const uint32_t low = bytes[16 * upper + 8 * h + first + 2 * i];
-                const uint32_t high = bytes[kPairsAt / 4 + 8 * upper + first + 2 * i] << (4 - 2 * h);
+                const uint32_t low = bytes[16 * upper + 8 * h + first + 2 * i] >> 4 * n;
+                const uint32_t high = bytes[kPairsAt / 4 + 8 * upper + first + 2 * i] >> 4 * n << (4 - 2 * h);
                 words.codes[h][i] = (low & 0x0f0f0f0f) | (high & 0x30303030);
             }
         }

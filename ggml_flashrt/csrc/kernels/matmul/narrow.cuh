@@ -29,8 +29,11 @@ struct Shape {
     static constexpr int kSumStride = shape().sum_stride(), kWarpSums = shape().warp_sums();
     static constexpr int kSlabBytes = kWarps * F::kChunkBytes;
     // Words of activations in flight.
-    static constexpr int kAhead = kRowTiles == 1 ? (kColumnTiles == 1 ? 8 : 4) : kColumnTiles == 1 ? F::kWordsAhead : 2;
-    static constexpr int kTogether = F::words_together(kRowTiles * kColumnTiles);
+    static constexpr int kAhead = kColumnTiles > 1        ? (kRowTiles == 1 ? 4 : 2)
+                                  : !formats::kTunedLoads ? 4
+                                  : kRowTiles == 1        ? 8
+                                                          : F::kWordsAhead;
+    static constexpr int kTogether = formats::kTunedLoads ? F::words_together(kRowTiles * kColumnTiles) : 8;
     static constexpr int kMostBlocks = (kColumnTiles == 4                        ? 2
                                         : kColumnTiles == 1 && F::kRowTiles == 4 ? 4
                                                                                  : 3) -
